@@ -1,0 +1,123 @@
+"""The record of a fit, and predictions from it."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgp.fitting.data import Data
+from jaxgp.fitting.optimize import Outcome, Status
+from jaxgp.fitting.summary import summarize
+from jaxgp.fitting.trend import Trend
+from jaxgp.inference import Posterior, condition
+from jaxgp.model import GP
+from jaxgp.parameters import Rebuild, is_traced, leaves, replace_leaves
+from jaxgp.prediction import Prediction
+from jaxgp.solvers import Plan, Solver
+
+# An estimate this uncertain on the optimiser's scale is at a limit, or not determined.
+_UNDETERMINED = 10.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Fit:
+    """What `fit` returns. Its numbers, and those of its methods, are NumPy float64.
+
+    Attributes:
+        model: The fitted `GP`.
+        log_likelihood: Its value at the estimates.
+        status: Why the search stopped.
+        standard_errors: By path, for each learned parameter, in natural units. NaN marks
+            an estimate that is at a limit or that the data do not determine.
+        coefficients: Those of the covariates, of shape (p,).
+        coefficient_covariance: Theirs, of shape (p, p).
+        at_limit: The estimates that lie on a bound.
+        trace: The log-likelihood at the start and after each step.
+        solver: The solver that was used.
+        plan: Its plan for `data.X`.
+        data: The training rows.
+    """
+
+    model: GP
+    log_likelihood: float
+    status: Status
+    standard_errors: dict[str, NDArray]
+    coefficients: NDArray
+    coefficient_covariance: NDArray
+    at_limit: tuple[str, ...]
+    trace: NDArray
+    solver: Solver
+    plan: Plan
+    data: Data
+
+    @classmethod
+    def of(
+        cls, outcome: Outcome, space: Rebuild, trend: Trend, solver: Solver, plan: Plan, data: Data
+    ) -> "Fit":
+        """Translate the end of a search into natural units."""
+        point, in_mean = outcome.point, len(trend.rebuild.low)
+        solution, covariance = trend.solution(point.coefficients, point.information)
+        model = replace_leaves(space(point.theta), trend.rebuild.split(solution[:in_mean]))
+
+        estimates = space.natural(point.theta)
+        spread = np.linalg.norm(outcome.curvature.whitening, axis=1)
+        limit = np.where(estimates - space.low < space.high - estimates, space.low, space.high)
+        on_limit = (spread > _UNDETERMINED) & np.isclose(estimates, limit, rtol=0.01, atol=0)
+        spread = np.where(spread > _UNDETERMINED, np.nan, spread * space.stretch(point.theta))
+        errors = space.split(spread) | trend.rebuild.split(np.sqrt(np.diag(covariance)[:in_mean]))
+        learned = [leaf for leaf in leaves(model) if leaf.place in errors]
+        labels = [label for leaf in learned if leaf.place in space.places for label in leaf.labels()]
+        return cls(
+            model=model,
+            log_likelihood=-point.loss,
+            status=Status.DEGENERATE if trend.exact and space.places else outcome.status,
+            standard_errors={leaf.path: errors[leaf.place] for leaf in learned},
+            coefficients=solution[in_mean:],
+            coefficient_covariance=covariance[in_mean:, in_mean:],
+            at_limit=tuple(label for label, hit in zip(labels, on_limit, strict=True) if hit),
+            trace=np.array(outcome.trace),
+            solver=solver,
+            plan=plan,
+            data=data,
+        )
+
+    @property
+    def converged(self) -> bool:
+        """Whether a Newton step would add less than 0.001 to the log-likelihood."""
+        return self.status is Status.CONVERGED
+
+    def predict(self, X_new: Any, *, covariates: Any = None, noise: Any = None) -> Prediction:
+        """The latent function, covariates included, at k new points, given the estimates.
+
+        Args:
+            X_new: Shape (k, d), or (k,) with one input. A frame is matched by column name.
+            covariates: Shape (k, p), if the fit has covariates.
+            noise: As in `Posterior.predict`.
+        """
+        X_new, covariates = self.data.new_rows(X_new, covariates)
+        # Inside a transformation, precision is not ours to change.
+        traced = is_traced((X_new, covariates, noise))
+        with contextlib.nullcontext() if traced else jax.enable_x64(True):
+            latent = (self._condition() if traced else self._posterior).predict(X_new, noise=noise)
+        if not traced:
+            latent, covariates = jax.device_get((latent, covariates))
+        return dataclasses.replace(latent, mean=latent.mean + covariates @ self.coefficients)
+
+    def summary(self) -> str:
+        """The estimates with their standard errors, the solver and the status, as text."""
+        return summarize(self)
+
+    def _condition(self) -> Posterior:
+        residual = self.data.y - self.data.covariates @ self.coefficients
+        return condition(self.model, self.plan, self.data.X, residual)
+
+    @functools.cached_property
+    def _posterior(self) -> Posterior:
+        return self._condition()
+
+    def __repr__(self) -> str:
+        return self.summary()

@@ -1,0 +1,99 @@
+"""Sequences of trial points: L-BFGS, and any optax optimiser.
+
+The loops run on the host, so the objective is compiled once however it is driven. A
+stepper ends when it sees no more to gain; `optimize` decides whether it is right.
+"""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from numpy.typing import NDArray
+
+from jaxgp.fitting.objective import Objective, Point
+
+Stepper = Callable[[Point, NDArray | None], Iterator[Point]]
+
+_LBFGS = optax.scale_by_lbfgs(memory_size=30)
+_lbfgs_init, _lbfgs_update = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)
+
+# Longer strides in log parameters land on plateaus, where gradients vanish.
+_LONGEST_STRIDE = 3.0
+_SUFFICIENT_DECREASE, _SUFFICIENT_FLATTENING = 1e-4, 0.9
+_LINE_SEARCH_TRIALS = 12
+_PATIENCE = 20
+
+
+def lbfgs(objective: Objective, least_gain: float) -> Stepper:
+    """Optax's L-BFGS direction with a Wolfe line search, in whitened coordinates if given."""
+
+    def steps(point: Point, whitening: NDArray | None) -> Iterator[Point]:
+        basis = np.eye(len(point.theta)) if whitening is None else whitening
+        place = np.zeros_like(point.theta)
+        state, improvement = _lbfgs_init(place), np.inf
+        while True:
+            descent, state = _lbfgs_update(point.gradient @ basis, state, place)
+            direction = -np.asarray(descent)
+            promised = -0.5 * point.gradient @ basis @ direction
+            if not promised > 0 or (promised < least_gain and improvement < 100 * least_gain):
+                return
+            length, found = _line_search(objective, point, basis @ direction, least_gain)
+            if not length:
+                return
+            place, improvement, point = place + length * direction, point.loss - found.loss, found
+            yield point
+
+    return steps
+
+
+def _line_search(
+    objective: Objective, start: Point, direction: NDArray, least_gain: float
+) -> tuple[float, Point]:
+    """A step length that meets the weak Wolfe conditions, or failing that lowers the loss."""
+    slope, longest = start.gradient @ direction, _LONGEST_STRIDE / np.abs(direction).max()
+    length, too_long, best = min(1.0, longest), np.inf, (0.0, start)
+    for _ in range(_LINE_SEARCH_TRIALS):
+        trial = objective.evaluate(start.theta + length * direction)
+        if trial.loss < min(best[1].loss, start.loss + _SUFFICIENT_DECREASE * length * slope):
+            best = length, trial
+            if length == longest or trial.gradient @ direction > _SUFFICIENT_FLATTENING * slope:
+                break
+            length = min(4 * length, (length + too_long) / 2, longest)
+        elif best[0] or -length * slope < least_gain:
+            break
+        else:
+            excess = trial.loss - start.loss - length * slope
+            too_long, length = length, length * np.clip(-0.5 * length * slope / excess, 0.1, 0.5)
+    return best
+
+
+def from_optax(optimizer: Any, objective: Objective, least_gain: float) -> Stepper:
+    """Run an optax optimiser on the loss per observation, pausing whenever it levels off."""
+    transform, rows = optax.with_extra_args_support(optimizer), len(objective.y)
+    progress: Any = None  # a pause keeps the optimiser's state, and so its schedule
+
+    @eqx.filter_jit
+    def update(objective: Objective, theta: Any, loss: Any, gradient: Any, state: Any) -> Any:
+        extras = {"value": loss, "grad": gradient, "value_fn": lambda t: objective.loss(t)[0] / rows}
+        change, state = transform.update(gradient, state, theta, **extras)
+        return theta + change, state
+
+    def steps(start: Point, whitening: NDArray | None) -> Iterator[Point]:
+        nonlocal progress
+        point, state = progress or (start, transform.init(jax.numpy.asarray(start.theta)))
+        recent: collections.deque[float] = collections.deque(maxlen=_PATIENCE)
+        while np.isfinite(point.loss):
+            loss = np.asarray(point.loss / rows)
+            theta, state = update(objective, point.theta, loss, point.gradient / rows, state)
+            point = objective.evaluate(np.asarray(theta))
+            progress = point, state
+            yield point
+            recent.append(point.loss)
+            if len(recent) == _PATIENCE and max(recent) - min(recent) < 100 * least_gain:
+                return
+
+    return steps

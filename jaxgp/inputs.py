@@ -1,0 +1,143 @@
+"""Turning callers' data into checked arrays. Traced arrays have only their shapes checked."""
+
+import datetime
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgp.parameters import is_traced
+
+
+def column_names(table: Any) -> tuple[Any, ...] | None:
+    """The column names of a pandas or Polars frame, or None for anything else."""
+    return tuple(table.columns) if hasattr(table, "columns") else None
+
+
+def as_points(
+    X: Any, name: str = "X", width: int | None = None, names: tuple[Any, ...] | None = None
+) -> Any:
+    """A finite (n, d) array. A frame is read in the order of `names`, if they are given."""
+    own_names = column_names(X)
+    if own_names is None:
+        points = _as_numbers(X, name)
+    else:
+        own_names = _matched(own_names, names, name)
+        columns = [_as_numbers(X[key], f"Column {key!r} of {name}") for key in own_names]
+        points = np.column_stack(columns)
+    if points.ndim == 1:
+        points = points.reshape(len(points), 1 if len(points) else width or 1)
+    if points.ndim != 2 or not points.shape[1]:
+        raise ValueError(f"{name} must have shape (n, d) or (n,), but has shape {points.shape}.")
+    if width is not None and points.shape[1] != width:
+        raise ValueError(
+            f"{name} has {points.shape[1]} columns, but the training data have {width}. "
+            f"Give one point per row, in shape (n, {width})."
+        )
+    if not is_traced(points) and not np.isfinite(values := np.asarray(points)).all():
+        row, column = np.argwhere(~np.isfinite(values))[0]
+        label = repr(own_names[column]) if own_names else column
+        raise ValueError(f"{name} is {values[row, column]} in row {row}, column {label}.")
+    return points
+
+
+def as_response(y: Any, rows: int, allow_missing: bool = False) -> Any:
+    """A finite (rows,) array, or one with NaN for missing values if they are allowed."""
+    response = _as_numbers(y, "y")
+    if response.ndim == 2 and response.shape[1] == 1:
+        response = response[:, 0]
+    if response.shape != (rows,):
+        raise ValueError(
+            f"X has {rows} rows, so y must have shape ({rows},), but it has shape {response.shape}."
+        )
+    if not is_traced(response):
+        values = np.asarray(response)
+        bad = np.flatnonzero(np.isinf(values) if allow_missing else ~np.isfinite(values))
+        if len(bad):
+            advice = " Delete the row, as `jg.fit` does." if np.isnan(values[bad[0]]) else ""
+            raise ValueError(f"y is {values[bad[0]]} in row {bad[0]}.{advice}")
+    return response
+
+
+def check_repeats(X: Any, y: Any, noise: Any, row_numbers: NDArray | None = None) -> None:
+    """Raise if two noise-free rows give different values at one site."""
+    if is_traced((X, y, noise)) or np.all(np.asarray(noise)):
+        return
+    X, y = np.asarray(X), np.asarray(y)
+    rows = np.flatnonzero(np.broadcast_to(np.ravel(np.asarray(noise)) == 0, y.shape))
+    _, first, site = np.unique(X[rows], axis=0, return_index=True, return_inverse=True)
+    twins = rows[first[site.ravel()]]
+    if len(clashes := np.flatnonzero(y[rows] != y[twins])):
+        pair = [twins[clashes[0]], rows[clashes[0]]]
+        a, b = pair if row_numbers is None else row_numbers[pair]
+        raise ValueError(
+            f"Rows {a} and {b} are at the same site with no noise, but y is {y[pair].tolist()}. "
+            "Allow some noise, or average them."
+        )
+
+
+def working_dtype(*arrays: Any) -> np.dtype:
+    """The widest float among the arrays that JAX has enabled; at least float32."""
+    floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    widest = max(np.dtype(dtype).itemsize for dtype in floats) if floats else 8
+    return jax.dtypes.canonicalize_dtype(np.float64 if widest >= 8 else np.float32)
+
+
+def float32_problem(points: Any) -> str | None:
+    """Say how float32 would blur these points, where an offset is to blame."""
+    if is_traced(points) or not len(points):
+        return None
+    points = np.asarray(points)
+    for column, values in enumerate(points.T):
+        low, high = float(values.min()), float(values.max())
+        size, spread = max(abs(low), abs(high)), high - low
+        if not 0 < spread < size / 2:
+            continue
+        single = values.astype(np.float32)
+        # Points that are float32 already may have been rounded on the way here.
+        rounded = values.dtype == np.float32
+        blur = np.spacing(np.float32(size)) / 2 if rounded else np.abs(single - values).max()
+        if blur > 1e-3 * spread / len(values) ** (1 / points.shape[1]):
+            return (
+                f"float32 cannot separate these points: column {column} lies near {size:.3g}, "
+                f"spans {spread:.3g}, and is rounded by up to {blur:.2g}. Subtract the offset "
+                "from X first, or enable float64 with jax.config.update('jax_enable_x64', True)."
+            )
+    return None
+
+
+def _matched(own: tuple[Any, ...], wanted: tuple[Any, ...] | None, name: str) -> tuple[Any, ...]:
+    if len(set(own)) < len(own):
+        raise ValueError(f"{name} has repeated column names: {list(own)}.")
+    if wanted is not None and not set(wanted) <= set(own):
+        raise ValueError(f"{name} has columns {list(own)}, but the fit needs {list(wanted)}.")
+    return own if wanted is None else wanted
+
+
+def _as_numbers(data: Any, name: str) -> Any:
+    """An array of real numbers, with times in seconds and NaN for masked entries."""
+    if isinstance(data, jax.Array) or (isinstance(data, list | tuple) and is_traced(data)):
+        array: Any = jnp.asarray(data)
+    else:
+        array = _as_numpy(data, name)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be real, but is complex.")
+    return array
+
+
+def _as_numpy(data: Any, name: str) -> NDArray:
+    try:
+        array = np.asarray(data)
+        if array.dtype == object and array.size and isinstance(array.flat[0], datetime.date):
+            array = np.asarray(data, dtype="datetime64[us]")
+        if array.dtype.kind == "M":
+            array = array - np.datetime64(0, "s")
+        if array.dtype.kind == "m":
+            array = array / np.timedelta64(1, "s")
+        if array.dtype.kind in "OSU":
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must hold numbers or times: {error}.") from error
+    return np.where(np.ma.getmaskarray(data), np.nan, array) if np.ma.is_masked(data) else array

@@ -1,0 +1,1 @@
+"""Factorisations, their derivatives and their CPU lowerings. No model logic."""

@@ -1,0 +1,1 @@
+"""The CPU lowering of `linalg.sets`, in Numba. It holds no kernel formula."""

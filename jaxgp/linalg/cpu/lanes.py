@@ -1,0 +1,166 @@
+"""A Numba number type that holds eight float64 values, one per matrix of a batch.
+
+Code written with it reads like scalar code for one matrix and compiles to vector
+instructions for eight. LLVM splits the vectors on processors with narrower registers.
+`load` and `store` treat a contiguous array as a flat sequence of such vectors.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.typing import NDArray
+
+from jaxgp.native import compiled
+
+LANES = 8
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_BITS = ir.VectorType(ir.IntType(64), LANES)
+_EXPONENT_MASK = 0x7FF << 52
+_TWICE_THE_BIAS = 2046 << 52
+
+
+class _LanesType(types.Type):
+    pass
+
+
+_LANES = _LanesType("Lanes")
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), LANES)(picks))
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    if value.type == _VECTOR:
+        return value
+    first = builder.insert_element(_VECTOR(ir.Undefined), value, ir.IntType(32)(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
+def _define_operator(python_operator: Callable[..., Any], instruction: str) -> None:
+    operands = [(_LANES, _LANES), (_LANES, types.float64), (types.float64, _LANES)]
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        left, right = (_broadcast(builder, value) for value in values)
+        return getattr(builder, instruction)(left, right, flags=["contract"])
+
+    type_callable(python_operator)(lambda _: lambda a, b: _LANES if (a, b) in operands else None)
+    for left, right in operands:
+        lower_builtin(python_operator, left, right)(emit)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define_operator(getattr(operator, _name), _instruction)
+    _define_operator(getattr(operator, "i" + _name), _instruction)
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [values[1]])
+
+
+def _llvm_function(name: str) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(_VECTOR, [_VECTOR])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f64")
+        return builder.call(function, values)
+
+    return emit
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    """The same number in every lane."""
+    return _LANES(types.float64), lambda context, builder, _, values: _broadcast(builder, *values)
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Any:
+    """The array's `index`-th vector, unchecked."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=8)
+
+    return _LANES(array, types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    """Overwrite the array's `index`-th vector, unchecked."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[2], _address(context, builder, signature, values), align=8)
+
+    return types.void(array, types.int64, _LANES), emit
+
+
+@intrinsic
+def accumulate(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    """Add to the array's `index`-th vector, unchecked."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values)
+        total = builder.fadd(builder.load(address, align=8), values[2], flags=["contract"])
+        builder.store(total, address, align=8)
+
+    return types.void(array, types.int64, _LANES), emit
+
+
+@intrinsic
+def sqrt(typing: Any, value: Any) -> Any:
+    """The square root of each lane."""
+    return _LANES(_LANES), _llvm_function("sqrt")
+
+
+@intrinsic
+def floor(typing: Any, value: Any) -> Any:
+    """Each lane rounded down."""
+    return _LANES(_LANES), _llvm_function("floor")
+
+
+@intrinsic
+def inverse_octave(typing: Any, value: Any) -> Any:
+    """The power of two that scales each positive lane into [1, 2)."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        exponent = builder.and_(builder.bitcast(values[0], _BITS), _BITS([_EXPONENT_MASK] * LANES))
+        return builder.bitcast(builder.sub(_BITS([_TWICE_THE_BIAS] * LANES), exponent), _VECTOR)
+
+    return _LANES(_LANES), emit
+
+
+@intrinsic
+def transpose(typing: Any, square: Any) -> Any:
+    """Swap the rows and lanes of a tuple of eight vectors, in registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = cgutils.unpack_tuple(builder, values[0])
+        for step in (1, 2, 4):
+            low = [LANES + lane - step if lane & step else lane for lane in range(LANES)]
+            for row in (row for row in range(LANES) if not row & step):
+                pair = rows[row], rows[row + step]
+                rows[row] = _shuffle(builder, *pair, low)
+                rows[row + step] = _shuffle(builder, *pair, [pick + step for pick in low])
+        return context.make_tuple(builder, square, rows)
+
+    return square(square), emit
+
+
+@compiled
+def vectors(count: int) -> NDArray:
+    """Zeros of shape (count, LANES), aligned so that no vector straddles a cache line."""
+    memory = np.zeros((count + 1) * LANES)
+    skip = -(np.int64(memory.ctypes.data) // memory.itemsize) % LANES
+    return memory[skip : skip + count * LANES].reshape(count, LANES)

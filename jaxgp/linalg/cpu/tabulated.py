@@ -1,0 +1,223 @@
+"""One pass from coordinates to result, for covariances read from `linalg.table` tables.
+
+`rows` holds a record per point: the coordinates of every term (term t has the columns
+from `edges[t]` to `edges[t + 1]`), the diagonal entry, then the right-hand sides.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgp.linalg.cpu.cholesky import (
+    blank_padding,
+    factorise,
+    last_log_density,
+    new_system,
+    pull_back,
+    row_stride,
+)
+from jaxgp.linalg.cpu.lanes import (
+    LANES,
+    accumulate,
+    floor,
+    inverse_octave,
+    load,
+    splat,
+    store,
+    transpose,
+    vectors,
+)
+from jaxgp.linalg.table import PIECE_BITS, PIECES_PER_OCTAVE
+from jaxgp.native import compiled
+
+_PIECE_SHIFT = 52 - PIECE_BITS
+_PIECE_OF_ONE = 1023 << PIECE_BITS
+_ALMOST_ZERO = 1e-300  # keeps `inverse_octave` finite at repeated points
+
+
+@compiled
+def whiten_sets(sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray) -> NDArray:
+    """Each set's conditional standard deviation, then its whitened right-hand sides."""
+    size, columns = sets.shape[1], rows.shape[1] - edges[-1] - 1
+    out = np.empty((len(sets), 1 + columns))
+    members, local, squares, slopes, system = _workspace(size, rows, tables, columns)
+    for first in range(0, len(sets), LANES):
+        _gather(sets, first, rows, members, local)
+        _assemble(members, local, edges, tables, squares, slopes, system, np.bool_(False))
+        factorise(system, size, columns)
+        for lane in range(min(LANES, len(sets) - first)):
+            for k in range(columns + 1):
+                out[first + lane, k] = system[(size - 1 + k) * row_stride(size) + size - 1, lane]
+    return out
+
+
+@compiled
+def differentiate_sets(
+    sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray, moving: bool
+) -> tuple[float, NDArray, NDArray]:
+    """The summed log density, and its gradients in `rows` and `tables`.
+
+    The coordinates' gradient is left at zero unless they are `moving`.
+    """
+    size, width = sets.shape[1], rows.shape[1]
+    members, local, squares, slopes, system = _workspace(size, rows, tables, np.int64(1))
+    pairs_bar, local_bar = vectors(size * (size - 1) // 2), vectors(width * size)
+    rows_bar, tables_bar = np.zeros(rows.shape), vectors(len(tables) * tables.shape[1])
+    own_bar = local_bar[edges[-1] * size :]
+    total = 0.0
+    for first in range(0, len(sets), LANES):
+        _gather(sets, first, rows, members, local)
+        _assemble(members, local, edges, tables, squares, slopes, system, moving)
+        factorise(system, size, np.int64(1))
+        total += last_log_density(system, members)
+        pull_back(system, size, pairs_bar, own_bar)
+        _pull_to_tables(pairs_bar, squares, tables.shape[1], tables_bar)
+        if moving:
+            _pull_to_coordinates(pairs_bar, slopes, local, edges, size, local_bar)
+        for k in range(size):
+            for lane in range(LANES):
+                row = members[k, lane]
+                if row >= 0:
+                    for column in range(0 if moving else edges[-1], width):
+                        rows_bar[row, column] += local_bar[column * size + k, lane]
+    return total, rows_bar, tables_bar
+
+
+@compiled
+def _workspace(size: int, rows: NDArray, tables: NDArray, columns: int) -> tuple[NDArray, ...]:
+    pairs = len(tables) * size * (size - 1) // 2
+    members, local = np.empty((size, LANES), np.int32), vectors(rows.shape[1] * size)
+    return members, local, vectors(pairs), vectors(pairs), new_system(size, columns)
+
+
+@compiled
+def _gather(sets: NDArray, first: int, rows: NDArray, members: NDArray, local: NDArray) -> None:
+    size = len(members)
+    for lane in range(LANES):
+        for k in range(size):
+            row = members[k, lane] = sets[first + lane, k] if first + lane < len(sets) else -1
+            for column in range(rows.shape[1]):
+                local[column * size + k, lane] = rows[max(row, 0), column]
+
+
+@compiled
+def _piece(bits: int, pieces: int) -> int:
+    """The table row of a squared distance, given as its bits. Even NaN stays in range."""
+    return min(max((bits >> _PIECE_SHIFT) - _PIECE_OF_ONE + pieces, 0), pieces - 1)
+
+
+@compiled
+def _within_piece(square: Any) -> tuple[Any, Any]:
+    """The local coordinate t of a squared distance s, and dt/ds."""
+    scale = inverse_octave(square) * float(PIECES_PER_OCTAVE)
+    place = square * scale
+    return 2.0 * (place - floor(place)) - 1.0, 2.0 * scale
+
+
+@compiled
+def _assemble(
+    members: NDArray,
+    local: NDArray,
+    edges: NDArray,
+    tables: NDArray,
+    squares: NDArray,
+    slopes: NDArray,
+    system: NDArray,
+    with_slopes: bool,
+) -> None:
+    size, pieces = len(members), tables.shape[1]
+    stride, bits = row_stride(size), squares.view(np.int64)
+    pair = 0
+    for term in range(len(tables)):
+        for i in range(size):
+            for column in range(edges[term], edges[term + 1]):
+                mine, fresh = load(local, column * size + i), column == edges[term]
+                for j in range(i):
+                    gap = mine - load(local, column * size + j)
+                    before = splat(_ALMOST_ZERO) if fresh else load(squares, pair + j)
+                    store(squares, pair + j, before + gap * gap)
+            pair += i
+    pair = 0
+    for term in range(len(tables)):
+        base = term * pieces
+        for i in range(size):
+            for j in range(i):
+                # A piece is one vector, so eight loads and a transpose replace eight gathers.
+                coefficients = transpose(
+                    (
+                        load(tables, base + _piece(bits[pair, 0], pieces)),
+                        load(tables, base + _piece(bits[pair, 1], pieces)),
+                        load(tables, base + _piece(bits[pair, 2], pieces)),
+                        load(tables, base + _piece(bits[pair, 3], pieces)),
+                        load(tables, base + _piece(bits[pair, 4], pieces)),
+                        load(tables, base + _piece(bits[pair, 5], pieces)),
+                        load(tables, base + _piece(bits[pair, 6], pieces)),
+                        load(tables, base + _piece(bits[pair, 7], pieces)),
+                    )
+                )
+                t, stretch = _within_piece(load(squares, pair))
+                value, slope = _polynomial(coefficients, t)
+                store(system, i * stride + j, value + load(system, i * stride + j) if term else value)
+                if with_slopes:
+                    store(slopes, pair, slope * stretch)
+                pair += 1
+    columns = len(local) // size - edges[-1] - 1
+    for k in range(size):
+        store(system, k * stride + k, load(local, edges[-1] * size + k))
+        for column in range(columns):
+            data = load(local, (edges[-1] + 1 + column) * size + k)
+            store(system, (size + column) * stride + k, data)
+    blank_padding(system, members, columns)
+
+
+@compiled
+def _polynomial(c: Any, t: Any) -> tuple[Any, Any]:
+    """The value and slope of Σ c[k] tᵏ."""
+    t2 = t * t
+    odd = c[1] + t2 * (c[3] + t2 * (c[5] + t2 * c[7]))
+    even = c[2] + t2 * (c[4] + t2 * c[6])
+    odd_slope = c[1] + t2 * (3.0 * c[3] + t2 * (5.0 * c[5] + t2 * (7.0 * c[7])))
+    even_slope = 2.0 * c[2] + t2 * (4.0 * c[4] + t2 * (6.0 * c[6]))
+    return c[0] + t * (odd + t * even), odd_slope + t * even_slope
+
+
+@compiled
+def _pull_to_tables(pairs_bar: NDArray, squares: NDArray, pieces: int, tables_bar: NDArray) -> None:
+    bits = squares.view(np.int64)
+    for term in range(len(tables_bar) // pieces):
+        for k in range(len(pairs_bar)):
+            pair = term * len(pairs_bar) + k
+            t, _ = _within_piece(load(squares, pair))
+            t2 = t * t
+            t4 = t2 * t2
+            w0 = load(pairs_bar, k)
+            w1, w2 = w0 * t, w0 * t2
+            w3 = w1 * t2
+            shares = transpose((w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4))
+            for lane in range(LANES):
+                accumulate(tables_bar, term * pieces + _piece(bits[pair, lane], pieces), shares[lane])
+
+
+@compiled
+def _pull_to_coordinates(
+    pairs_bar: NDArray,
+    slopes: NDArray,
+    local: NDArray,
+    edges: NDArray,
+    size: int,
+    local_bar: NDArray,
+) -> None:
+    for term in range(len(edges) - 1):
+        offset = term * len(pairs_bar)
+        for column in range(edges[term], edges[term + 1]):
+            pair = 0
+            for i in range(size):
+                mine, total = load(local, column * size + i), splat(0.0)
+                for j in range(i):
+                    weight = 2.0 * load(pairs_bar, pair) * load(slopes, offset + pair)
+                    push = weight * (load(local, column * size + j) - mine)
+                    accumulate(local_bar, column * size + j, push)
+                    total -= push
+                    pair += 1
+                store(local_bar, column * size + i, total)

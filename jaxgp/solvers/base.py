@@ -1,0 +1,99 @@
+"""The solver contract.
+
+A `Solver` holds options. Its `Plan` holds what depends on the sites alone, and answers
+questions about a zero-mean `Prior` with Gaussian noise per row. Nothing here asks for a
+dense matrix or a factor, so sparse, iterative and state-space solvers fit as well. Means
+and likelihoods are handled above: a Laplace step is a `Prior` with pseudo-noise.
+"""
+
+import abc
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.inputs import as_points, float32_problem
+from jaxgp.kernels import Kernel
+
+
+class Prior(NamedTuple):
+    """y ~ N(0, kernel(X, X) + diag(noise)), with every array in one dtype."""
+
+    kernel: Kernel
+    X: Array  # (n, d)
+    noise: Array  # (n,)
+
+
+def noise_floor(variances: Any, size: int) -> Any:
+    """The least noise with which a (size, size) covariance matrix factorises reliably."""
+    level = variances.clip(min=variances.mean())
+    return 8 * math.sqrt(size) * float(jnp.finfo(variances.dtype).eps) * level
+
+
+class Conditioned(eqx.Module):
+    """The latent function given the data, as a solver represents it."""
+
+    @abc.abstractmethod
+    def marginals(self, X_new: Any) -> tuple[Array, Array]:
+        """The (k,) means and variances at (k, d) points, in bounded working memory."""
+
+
+class Sites(NamedTuple):
+    """What a plan remembers of the points that it was made for."""
+
+    shape: tuple[int, int]
+    float32_problem: str | None
+
+
+class Plan(eqx.Module):
+    """A solver's preparation for one set of sites. Its methods are pure and jittable."""
+
+    sites: Sites = eqx.field(static=True)
+
+    @property
+    @abc.abstractmethod
+    def factor_size(self) -> int:
+        """The order of the largest matrix that is factorised."""
+
+    @abc.abstractmethod
+    def log_density(self, prior: Prior, residual: Array) -> Array:
+        """log p(residual) for an (n,) vector."""
+
+    @abc.abstractmethod
+    def gram(self, prior: Prior, columns: Array) -> Array:
+        """columnsᵀ Σ⁻¹ columns for an (n, p) array, where Σ is the covariance of y."""
+
+    @abc.abstractmethod
+    def condition(self, prior: Prior, residual: Array) -> Conditioned:
+        """The latent function given y = residual."""
+
+    def diagonal(self, prior: Prior) -> Array:
+        """The (n,) variances of y, with the noise raised to its floor."""
+        variances = prior.kernel.diagonal(prior.X)
+        return variances + jnp.maximum(prior.noise, noise_floor(variances, self.factor_size))
+
+
+class Solver(eqx.Module):
+    """Options for an algorithm. It holds no data."""
+
+    def plan(self, X: Any, kernel: Kernel | None = None) -> Plan:
+        """Prepare for the (n, d) sites `X`, on the host, in `kernel`'s geometry if given."""
+        X = as_points(X)
+        if not len(X):
+            raise ValueError("X has no rows.")
+        return self._plan(Sites(X.shape, float32_problem(X)), X, kernel)
+
+    @abc.abstractmethod
+    def _plan(self, sites: Sites, X: Any, kernel: Kernel | None) -> Plan: ...
+
+    def uses_geometry(self) -> bool:
+        """Whether a kernel with another geometry would give another plan."""
+        return False
+
+
+def cross_products(columns: Array) -> Array:
+    """columnsᵀ columns, in full precision on every device."""
+    return jnp.matmul(columns.T, columns, precision=jax.lax.Precision.HIGHEST)
