@@ -1,12 +1,12 @@
 """Differentiable Gaussian processes in JAX, from ten points to millions."""
 
 from jaxgp import kernels, likelihoods, means
+from jaxgp.fitting import Fit, Status, fit
 from jaxgp.inference import Posterior, condition, log_likelihood
 from jaxgp.model import GP
 from jaxgp.parameters import Parameter, non_negative, positive, real, unconstrain
 from jaxgp.prediction import Prediction
 from jaxgp.solvers import Exact, Vecchia
-from jaxgp.fitting import Fit, Status, fit
 
 __version__ = "0.1.0"
 

@@ -38,7 +38,7 @@ def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any) -> Array:
         >>> gp, plan = jg.GP(jg.kernels.Matern()), jg.Vecchia(neighbors=2).plan(X)
         >>> value, grads = jax.value_and_grad(jg.log_likelihood)(gp, plan, X, y)
         >>> round(float(value), 3), round(float(grads.kernel.lengthscale), 3)
-        (-2.889, 0.401)
+        (-2.879, 0.36)
     """
     return _log_likelihood(*_checked(gp, plan, X, y))
 
@@ -51,7 +51,7 @@ def condition(gp: GP, plan: Plan, X: Any, y: Any) -> "Posterior":
         >>> X, y = [0.0, 1.0, 2.0], [0.3, -0.1, 0.4]
         >>> posterior = jg.condition(jg.GP(jg.kernels.Matern()), jg.Exact().plan(X), X, y)
         >>> round(float(posterior.predict([0.5]).mean[0]), 3)
-        0.074
+        0.077
     """
     return _condition(*_checked(gp, plan, X, y))
 
@@ -111,7 +111,8 @@ class Posterior(eqx.Module):
         elif not self.gp.likelihood.per_row:
             noise = self.gp.likelihood.variance
         if not len(X_new):
-            return Prediction(*jnp.zeros((2, 0), self.X.dtype), noise)
+            nothing = jnp.zeros(0, self.X.dtype)
+            return Prediction(nothing, nothing, noise)
         if is_traced((self, X_new)):
             return Prediction(*self._marginals(jnp.asarray(X_new, self.X.dtype)), noise)
         return Prediction(*self._in_batches(np.asarray(X_new, self.X.dtype)), noise)
@@ -126,7 +127,9 @@ class Posterior(eqx.Module):
         padded = np.pad(X_new, ((0, -len(X_new) % size), (0, 0)), mode="edge")
         batches = [self._marginals(batch) for batch in np.split(padded, len(padded) // size)]
         xp = jnp if is_traced(batches) else np
-        mean, variance = (xp.concatenate(parts)[: len(X_new)] for parts in zip(*batches, strict=True))
+        mean, variance = (
+            xp.concatenate(parts)[: len(X_new)] for parts in zip(*batches, strict=True)
+        )
         return jax.device_put((mean, variance))
 
 

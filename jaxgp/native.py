@@ -10,7 +10,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
 # Numba counts the cores that the process may use, and honours NUMBA_NUM_THREADS.
-CORES: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+CORES: int = numba.config.NUMBA_NUM_THREADS
 
 # Numba's own fallback pool aborts when two threads call it at once.
 _POOL = ThreadPoolExecutor(CORES, thread_name_prefix="jaxgp")

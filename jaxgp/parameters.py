@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import DTypeLike, NDArray
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
 Tree = TypeVar("Tree")
 
@@ -49,7 +50,7 @@ def _field(domain: str, default: Any) -> Any:
 
 
 def positive(default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field that is learned on the log scale: `period: Parameter = positive(1.0)`."""
+    """Declare a field that is above zero, and is learned on the log scale."""
     return _field("positive", default)
 
 
@@ -78,11 +79,9 @@ class Component(eqx.Module):
         return ()
 
 
-def cast(tree: Tree, dtype: DTypeLike) -> Tree:
+def cast(tree: Any, dtype: DTypeLike) -> Any:
     """The same tree with its floating-point leaves as JAX arrays of one dtype."""
-    return jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree
-    )
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
 class Leaf(NamedTuple):
@@ -146,11 +145,13 @@ def is_under(path: str, prefix: str) -> bool:
 def replace_leaves(model: Tree, values: Mapping[int, Any]) -> Tree:
     """The model with the leaves at some places replaced."""
     flat, structure = jax.tree.flatten(model)
-    return structure.unflatten([values.get(place, leaf) for place, leaf in enumerate(flat)])
+    return jax.tree.unflatten(
+        structure, [values.get(place, leaf) for place, leaf in enumerate(flat)]
+    )
 
 
 def free_leaves(model: Any, fixed: Fixed = (), bounds: Bounds | None = None) -> list[Leaf]:
-    """The leaves to be learned, having checked that every path given names something."""
+    """The leaves to be learned, having checked the paths and bounds given."""
     if isinstance(fixed, Mapping):
         raise TypeError("`fixed` lists paths only. Give the values to hold in the model itself.")
     fixed = [fixed] if isinstance(fixed, str) else list(fixed)
@@ -164,10 +165,14 @@ def free_leaves(model: Any, fixed: Fixed = (), bounds: Bounds | None = None) -> 
         for leaf in everything
         if not leaf.known and not any(is_under(leaf.path, name) for name in fixed)
     ]
-    learned = [leaf.path for leaf in free]
+    learned = {leaf.path: leaf for leaf in free}
     for name in bounds or ():
-        if name not in learned:
-            raise ValueError(f"`bounds` names {name!r}, but the model learns: {', '.join(learned)}.")
+        if name in learned:
+            limits(learned[name], bounds or {})
+        else:
+            raise ValueError(
+                f"`bounds` names {name!r}, but the model learns: {', '.join(learned)}."
+            )
     return free
 
 
@@ -204,7 +209,7 @@ class Rebuild(eqx.Module):
         low, high = (_join(np, [pair[side] for pair in ranges]) for side in (0, 1))
         return cls(model, low, high, np.ones_like(low), tuple(leaf.place for leaf in free))
 
-    def __call__(self, theta: Array) -> Any:
+    def __call__(self, theta: Any) -> Any:
         """The model at `theta`."""
         return replace_leaves(self.model, self.split(self.natural(theta)))
 
@@ -229,7 +234,9 @@ class Rebuild(eqx.Module):
         between = low + (high - low) * xp.exp(-xp.logaddexp(0.0, -theta))
         free = theta * xp.asarray(self.unit, theta.dtype)
         return xp.where(
-            has_low, xp.where(has_high, between, low + growth), xp.where(has_high, high - growth, free)
+            has_low,
+            xp.where(has_high, between, low + growth),
+            xp.where(has_high, high - growth, free),
         )
 
     def unconstrained(self, model: Any) -> Any:

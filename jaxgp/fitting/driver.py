@@ -88,7 +88,9 @@ def fit(
         starts = start.scaled_models(model, searched, data.X, trend.variance)
         space = start.search_space(model, searched, bounds, starts[0])
         plan = solver.plan(data.X, starts[0].kernel)
-        objective = Objective(cast(space, np.float64), plan, *cast((data.X, trend.y, trend.basis), np.float64))
+        objective = Objective(
+            cast(space, np.float64), plan, *cast((data.X, trend.y, trend.basis), np.float64)
+        )
 
         def report(log_likelihood: float) -> None:
             bar.set_postfix_str(f"log-likelihood {log_likelihood:.3f}", refresh=False)
@@ -136,11 +138,15 @@ def _search(
 
 def _check_options(model: Any, solver: Any, optimizer: Any, max_steps: int) -> None:
     if not isinstance(model, GP | None):
-        raise TypeError(f"model must be a jg.GP, such as jg.GP(kernel), not {type(model).__name__}.")
+        raise TypeError(
+            f"model must be a jg.GP, such as jg.GP(kernel), not {type(model).__name__}."
+        )
     if not isinstance(solver, Solver | None):
         raise TypeError(f"solver must be a solver, such as jg.Vecchia(), not {solver!r}.")
     if optimizer is not None and not hasattr(optimizer, "update"):
-        raise TypeError(f"optimizer must be from optax, such as optax.adam(0.1), not {optimizer!r}.")
+        raise TypeError(
+            f"optimizer must be from optax, such as optax.adam(0.1), not {optimizer!r}."
+        )
     if max_steps < 0:
         raise ValueError(f"max_steps must not be negative, but is {max_steps}.")
 

@@ -55,5 +55,5 @@ class Objective(eqx.Module):
 
 
 @eqx.filter_jit
-def _loss_and_gradient(objective: Objective, theta: Array) -> Any:
+def _loss_and_gradient(objective: Objective, theta: Any) -> Any:
     return jax.value_and_grad(objective.loss, has_aux=True)(theta)

@@ -49,6 +49,10 @@ class Curvature(NamedTuple):
         """W such that W Wᵀ is the covariance of the estimates."""
         return self.vectors / np.sqrt(np.maximum(np.abs(self.values), _FLAT))
 
+    def levelling_off(self, point: Point) -> NDArray:
+        """Which coordinates approach a limit, where the slope fades as fast as the curvature."""
+        return np.abs(point.gradient) > 0.25 * np.abs(self.vectors**2 @ self.values) + 1e-12
+
     def remaining_gain(self, point: Point) -> float:
         """What a Newton step would add to the log-likelihood; infinite at a saddle."""
         if self.values.min(initial=0) < -0.1 - 1e-3 * self.values.max(initial=0):
@@ -93,4 +97,6 @@ def minimize(
         gain, exhausted = curvature.remaining_gain(best), len(trace) > max_steps
         if gain < 10 * least_gain or exhausted or before - best.loss < least_gain:
             failure = Status.MAX_STEPS if exhausted else Status.STALLED
-            return Outcome(best, curvature, Status.CONVERGED if gain < TOLERANCE else failure, trace)
+            return Outcome(
+                best, curvature, Status.CONVERGED if gain < TOLERANCE else failure, trace
+            )

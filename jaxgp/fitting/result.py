@@ -35,7 +35,7 @@ class Fit:
             an estimate that is at a limit or that the data do not determine.
         coefficients: Those of the covariates, of shape (p,).
         coefficient_covariance: Theirs, of shape (p, p).
-        at_limit: The estimates that lie on a bound.
+        at_limit: The estimates that have run to a bound, to zero or to infinity.
         trace: The log-likelihood at the start and after each step.
         solver: The solver that was used.
         plan: Its plan for `data.X`.
@@ -63,14 +63,14 @@ class Fit:
         solution, covariance = trend.solution(point.coefficients, point.information)
         model = replace_leaves(space(point.theta), trend.rebuild.split(solution[:in_mean]))
 
-        estimates = space.natural(point.theta)
         spread = np.linalg.norm(outcome.curvature.whitening, axis=1)
-        limit = np.where(estimates - space.low < space.high - estimates, space.low, space.high)
-        on_limit = (spread > _UNDETERMINED) & np.isclose(estimates, limit, rtol=0.01, atol=0)
+        on_limit = (spread > _UNDETERMINED) & outcome.curvature.levelling_off(point)
         spread = np.where(spread > _UNDETERMINED, np.nan, spread * space.stretch(point.theta))
         errors = space.split(spread) | trend.rebuild.split(np.sqrt(np.diag(covariance)[:in_mean]))
         learned = [leaf for leaf in leaves(model) if leaf.place in errors]
-        labels = [label for leaf in learned if leaf.place in space.places for label in leaf.labels()]
+        labels = [
+            label for leaf in learned if leaf.place in space.places for label in leaf.labels()
+        ]
         return cls(
             model=model,
             log_likelihood=-point.loss,

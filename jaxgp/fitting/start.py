@@ -32,8 +32,13 @@ def scaled_models(model: GP, free: list[Leaf], X: NDArray, variance: float) -> l
     """Copies of the model with its free leaves at the data's scales, the likeliest first."""
     models = []
     for reach in _REACHES:
-        parts = model.kernel.at_scale(X, (1 - _NOISE_SHARE) * variance, reach), _NOISE_SHARE * variance
-        scaled = jax.tree.leaves(eqx.tree_at(lambda m: (m.kernel, m.likelihood.variance), model, parts))
+        parts = (
+            model.kernel.at_scale(X, (1 - _NOISE_SHARE) * variance, reach),
+            _NOISE_SHARE * variance,
+        )
+        scaled = jax.tree.leaves(
+            eqx.tree_at(lambda m: (m.kernel, m.likelihood.variance), model, parts)
+        )
         models.append(replace_leaves(model, {leaf.place: scaled[leaf.place] for leaf in free}))
     return models
 

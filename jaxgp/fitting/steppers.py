@@ -78,7 +78,11 @@ def from_optax(optimizer: Any, objective: Objective, least_gain: float) -> Stepp
 
     @eqx.filter_jit
     def update(objective: Objective, theta: Any, loss: Any, gradient: Any, state: Any) -> Any:
-        extras = {"value": loss, "grad": gradient, "value_fn": lambda t: objective.loss(t)[0] / rows}
+        extras = {
+            "value": loss,
+            "grad": gradient,
+            "value_fn": lambda t: objective.loss(t)[0] / rows,
+        }
         change, state = transform.update(gradient, state, theta, **extras)
         return theta + change, state
 

@@ -58,7 +58,9 @@ def _parameter_rows(fit: "Fit") -> Iterator[tuple[str, str, str]]:
         if isinstance(value, int | float):
             yield path, f"{value:g}", "fixed"
     errors = np.sqrt(np.diag(fit.coefficient_covariance))
-    for label, value, spread in zip(fit.data.covariate_labels, fit.coefficients, errors, strict=True):
+    for label, value, spread in zip(
+        fit.data.covariate_labels, fit.coefficients, errors, strict=True
+    ):
         yield label, f"{value:.6g}", f"{spread:.3g}"
 
 
@@ -68,4 +70,7 @@ def _notes(fit: "Fit") -> list[str]:
     floor = noise_floor(variances, fit.plan.factor_size)
     if np.all(np.ravel(fit.model.likelihood.variance) >= floor):
         return []
-    return ["", f"Noise variances below {floor.max():.2g} were raised to it, for numerical stability."]
+    return [
+        "",
+        f"Noise variances below {floor.max():.2g} were raised to it, for numerical stability.",
+    ]

@@ -48,7 +48,9 @@ class Trend(NamedTuple):
         y = data.y - basis @ ordinary
         variance, size = float(np.mean((y - offset) ** 2)), float(np.mean(data.y**2))
         exact = variance <= 1e-28 * size
-        return cls(rebuild, basis, triangle, ordinary, y, (size or 1.0) if exact else variance, exact)
+        return cls(
+            rebuild, basis, triangle, ordinary, y, (size or 1.0) if exact else variance, exact
+        )
 
     def solution(self, step: NDArray, information: NDArray) -> tuple[NDArray, NDArray]:
         """The coefficients and their covariance, from a solver's result in the basis."""
@@ -57,7 +59,7 @@ class Trend(NamedTuple):
 
 
 @eqx.filter_jit
-def _design(rebuild: Rebuild, X: Array) -> tuple[Array, Array]:
+def _design(rebuild: Rebuild, X: Any) -> tuple[Array, Array]:
     def mean(coefficients: Array) -> Any:
         return (rebuild(coefficients).mean.vector(X),) * 2
 

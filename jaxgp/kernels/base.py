@@ -91,13 +91,12 @@ class Kernel(Component):
     def __add__(self, other: "Kernel") -> "Kernel":
         if not isinstance(other, Kernel):
             return NotImplemented
-        return Sum([term for k in (self, other) for term in (k.terms if type(k) is Sum else [k])])
+        return Sum((*_parts(self, Sum), *_parts(other, Sum)))
 
     def __mul__(self, other: "Kernel") -> "Kernel":
         if not isinstance(other, Kernel):
             return NotImplemented
-        pair = self, other
-        return Product([part for k in pair for part in (k.factors if type(k) is Product else [k])])
+        return Product((*_parts(self, Product), *_parts(other, Product)))
 
 
 @eqx.filter_jit
@@ -105,6 +104,12 @@ def _matrix(kernel: Kernel, X1: Array, X2: Array) -> Array:
     # With the inputs on the leading axis, XLA vectorises the formula across pairs.
     row = jax.vmap(kernel, in_axes=(None, 1))
     return jax.vmap(row, in_axes=(1, None))(X1.T, X2.T).astype(X1.dtype)
+
+
+def _parts(kernel: Kernel, combination: type) -> tuple[Kernel, ...]:
+    if isinstance(kernel, Sum | Product) and type(kernel) is combination:
+        return kernel.terms if isinstance(kernel, Sum) else kernel.factors
+    return (kernel,)
 
 
 def _fill(kernel: Any, name: str, value: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.kernels.stationary import Stationary
+from jaxgp.kernels.stationary import Stationary, root
 
 
 class Matern(Stationary):
@@ -36,7 +36,7 @@ class Matern(Stationary):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _half_integer(degree: int, x2: Array) -> Array:
     """The correlation for ν = degree + 1/2: a polynomial in x, times exp(-x)."""
-    x = jnp.sqrt(x2)
+    x = root(x2)
     polynomial: Any = 0.0
     for k in range(degree, -1, -1):
         polynomial = polynomial * x + 2**k * math.comb(degree, k) / math.perm(2 * degree, k)

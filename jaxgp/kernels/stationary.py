@@ -12,6 +12,39 @@ from jaxgp.kernels.base import Kernel
 from jaxgp.linalg.table import Radial
 from jaxgp.parameters import Parameter, positive
 
+_MOST_UNROLLED = 24
+
+
+def root(square: Array) -> Array:
+    """The square root, with a derivative of zero at zero instead of an infinite one."""
+    return jnp.where(square == 0, 0.0, jnp.sqrt(jnp.where(square == 0, 1.0, square)))
+
+
+def per_input(values: Any, inputs: int, name: str = "lengthscales") -> Any:
+    """A number as it is, or a vector having checked that it has an entry for each input."""
+    if np.ndim(values) and len(values) != inputs:
+        raise ValueError(
+            f"The kernel has {len(values)} {name}, but the points have {inputs} inputs."
+        )
+    return values
+
+
+def scaled(X: Any, lengthscale: Any) -> Any:
+    """(n, d) points in units of the lengthscale."""
+    return X / per_input(lengthscale, X.shape[1]).reshape(1, -1)
+
+
+def squared_distance(x1: Any, x2: Any, lengthscale: Any = 1.0) -> Array:
+    """Σ ((x₁ - x₂) / lengthscale)², with one lengthscale or one per input."""
+    # Subtracting before scaling keeps every digit of points far from the origin.
+    x1, x2 = jnp.atleast_1d(jnp.asarray(x1)), jnp.atleast_1d(jnp.asarray(x2))
+    rate = 1 / per_input(lengthscale, len(x1))
+    if len(x1) > _MOST_UNROLLED:
+        return jnp.sum(((x1 - x2) * rate) ** 2)
+    # XLA fuses and vectorises a written-out sum far better than a short reduction.
+    terms = [((x1[k] - x2[k]) * (rate[k] if np.ndim(rate) else rate)) ** 2 for k in range(len(x1))]
+    return sum(terms[1:], terms[0])
+
 
 class Stationary(Kernel):
     """k(x₁, x₂) = variance · correlation(r²), with r² = Σ ((x₁ - x₂) / lengthscale)².
@@ -34,12 +67,10 @@ class Stationary(Kernel):
         """The correlation at squared scaled distance `r2`, elementwise."""
 
     def __call__(self, x1: Array, x2: Array) -> Array:
-        # Subtracting before scaling keeps every digit of points far from the origin.
-        gap = jnp.atleast_1d(jnp.asarray(x1) - jnp.asarray(x2))
-        return self.variance * self.correlation(jnp.sum(self._scaled(gap) ** 2))
+        return self.variance * self.correlation(squared_distance(x1, x2, self.lengthscale))
 
     def geometry(self, X: Any) -> Any:
-        return self._scaled(X - X[:1])
+        return scaled(X - X[:1], self.lengthscale)
 
     def radial_terms(self) -> tuple[Radial, ...] | None:
         # A subclass's own formula may have kinks or ripples that a table would miss.
@@ -51,20 +82,9 @@ class Stationary(Kernel):
         return (
             Radial(
                 lambda s: self.variance * self.correlation(s),
-                lambda X: self._scaled(X - jax.lax.stop_gradient(X[:1])),
+                lambda X: scaled(X - jax.lax.stop_gradient(X[:1]), self.lengthscale),
             ),
         )
-
-    def _scaled(self, gaps: Any) -> Any:
-        lengthscale = self.lengthscale
-        if np.ndim(lengthscale) == 0:
-            return gaps / lengthscale
-        if len(lengthscale) != gaps.shape[-1]:
-            raise ValueError(
-                f"{type(self).__name__} has {len(lengthscale)} lengthscales, "
-                f"but the points have {gaps.shape[-1]} inputs."
-            )
-        return gaps / lengthscale.reshape((1,) * (gaps.ndim - 1) + (-1,))
 
 
 class SquaredExponential(Stationary):

@@ -1,6 +1,5 @@
 """Gaussian conditionals on small sets: the fastest form on each platform, for any transform."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,27 +9,11 @@ from jax import Array
 
 from jaxgp.linalg import sets as definition
 from jaxgp.linalg.cpu import lowering
+from jaxgp.linalg.platforms import with_cpu_lowering
 from jaxgp.linalg.sets import System, normal_log_density
 
-
-def _with_cpu_lowering(defined: Callable[..., Any], lowered: Callable[..., Any]) -> Any:
-    """A function that runs `lowered` on a CPU, and has the derivatives of `defined`."""
-
-    @eqx.filter_custom_jvp
-    def function(*arguments: Any) -> Any:
-        # Without the barrier, XLA folds closed-over data at compile time, slowly.
-        arrays, static = eqx.partition(arguments, eqx.is_array)
-        arguments = eqx.combine(jax.lax.optimization_barrier(arrays), static)
-        return jax.lax.platform_dependent(
-            cpu=lambda: lowered(*arguments), default=lambda: defined(*arguments)
-        )
-
-    function.def_jvp(lambda primals, tangents: eqx.filter_jvp(defined, primals, tangents))
-    return function
-
-
-_whiten = _with_cpu_lowering(definition.whiten, lowering.whiten)
-_log_density_and_gradient = _with_cpu_lowering(
+_whiten = with_cpu_lowering(definition.whiten, lowering.whiten)
+_log_density_and_gradient = with_cpu_lowering(
     definition.log_density_and_gradient, lowering.log_density_and_gradient
 )
 

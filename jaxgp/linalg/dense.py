@@ -17,7 +17,7 @@ def _from_factor(factor: Array, residual: Array) -> Array:
 
 @jax.custom_jvp
 def log_density(matrix: Array, residual: Array) -> Array:
-    """log N(residual; 0, matrix)."""
+    """Log N(residual; 0, matrix)."""
     return _from_factor(jnp.linalg.cholesky(matrix), residual)
 
 

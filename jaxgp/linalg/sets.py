@@ -49,7 +49,9 @@ ChunkFunction = Callable[[System, Array], Array]
 
 def map_chunks(function: ChunkFunction, system: System, sets: Array, chunk: int) -> Array:
     """Apply `function(gathered system, members)` to chunks of sets, and join the results."""
-    step = jax.checkpoint(lambda members: function(system.take(members), members), prevent_cse=False)
+    step = jax.checkpoint(
+        lambda members: function(system.take(members), members), prevent_cse=False
+    )
     results = jax.lax.map(step, _chunks(sets, chunk))
     return results.reshape(-1, *results.shape[2:])[: len(sets)]
 
@@ -67,7 +69,9 @@ def sum_chunks(
         )
         covariance = jax.tree.map(jnp.add, gradient.covariance, local.covariance)
         rows = jax.tree.map(
-            lambda whole, part: whole.at[members].add(part, mode="drop", wrap_negative_indices=False),
+            lambda whole, part: whole.at[members].add(
+                part, mode="drop", wrap_negative_indices=False
+            ),
             gradient[1:],
             local[1:],
         )
@@ -137,7 +141,7 @@ def _factorise(matrix: Array, values: Array) -> tuple[Array, Array]:
 
 
 def normal_log_density(deviation: Array, whitened: Array) -> Array:
-    """log N(x; μ, σ²) from σ and (x - μ) / σ."""
+    """Log N(x; μ, σ²) from σ and (x - μ) / σ."""
     return -jnp.log(deviation) - 0.5 * (whitened**2 + LOG_TWO_PI)
 
 

@@ -60,7 +60,7 @@ class Plan(eqx.Module):
 
     @abc.abstractmethod
     def log_density(self, prior: Prior, residual: Array) -> Array:
-        """log p(residual) for an (n,) vector."""
+        """Log p(residual) for an (n,) vector."""
 
     @abc.abstractmethod
     def gram(self, prior: Prior, columns: Array) -> Array:

@@ -27,7 +27,7 @@ class Exact(Solver):
         >>> X, y = [0.0, 1.0, 2.0], [0.3, -0.1, 0.4]
         >>> gp = jg.GP(jg.kernels.Matern())
         >>> round(float(jg.log_likelihood(gp, jg.Exact().plan(X), X, y)), 3)
-        -2.889
+        -2.879
     """
 
     max_points: int = eqx.field(default=20_000, static=True)

@@ -5,7 +5,7 @@ other covariance is evaluated by XLA, a cache-sized chunk of sets at a time.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from jaxgp.linalg.cpu import packed, tabulated
 from jaxgp.linalg.cpu.lanes import LANES
-from jaxgp.linalg.sets import System, map_chunks, sum_chunks
+from jaxgp.linalg.sets import Covariance, System, map_chunks, sum_chunks
 from jaxgp.linalg.table import tabulate
 from jaxgp.native import CORES, in_parallel
 
@@ -42,9 +42,11 @@ def log_density_and_gradient(active: System, frozen: System, sets: Array) -> tup
     if terms is None:
         return sum_chunks(_chunk_log_density, active, frozen, sets, _chunk_size(sets))
     moving = active.points is not None or any(term.features is not None for term in terms)
-    (rows, tables), pull_back, edges = jax.vjp(
-        lambda own: _tabulate(eqx.combine(own, frozen)), active, has_aux=True
-    )
+
+    def tabulated_system(own: System) -> tuple[tuple[Array, Array], NDArray]:
+        return _tabulate(eqx.combine(own, frozen))
+
+    (rows, tables), pull_back, edges = cast(Any, jax.vjp)(tabulated_system, active, has_aux=True)
     results = jax.ShapeDtypeStruct((), rows.dtype), rows, tables
     total, *cotangents = _call(_run_differentiate_sets, results, sets, rows, edges, tables, moving)
     return total, pull_back(tuple(cotangents))[0]
@@ -94,7 +96,9 @@ def _run_differentiate_sets(
     shared = _double(rows), edges, _double(tables), bool(moving)
     grain = max(_SETS_PER_THREAD, len(sets) * shared[0].nbytes // _GRADIENT_BYTES // 2)
     shares = in_parallel(
-        lambda start, stop: tabulated.differentiate_sets(sets[start:stop], *shared), len(sets), grain
+        lambda start, stop: tabulated.differentiate_sets(sets[start:stop], *shared),
+        len(sets),
+        grain,
     )
     for out, (first, *others) in zip(outs, zip(*shares, strict=True), strict=True):
         for other in others:
@@ -114,15 +118,22 @@ def _lanes_last(array: Array) -> Array:
 
 def _pack(local: System, members: Array) -> tuple[Array, Array, Array]:
     """Lay a chunk out as `packed` wants it."""
-    # Gathering one input at a time lets XLA vectorise the formula across pairs.
     inputs = [_lanes_last(column) for column in jnp.moveaxis(local.points, -1, 0)]
     ends = np.tril_indices(members.shape[1], -1)
-    pairwise: Callable[..., Array] = local.covariance
-    for _ in range(3):
-        pairwise = jax.vmap(pairwise, in_axes=1)
-    pairs = pairwise(*(jnp.stack([column[:, end] for column in inputs]) for end in ends))
+    first, second = (jnp.stack([column[:, end].ravel() for column in inputs]) for end in ends)
+    pairs = _along_pairs(local.covariance, *jax.lax.optimization_barrier((first, second)))
+    pairs = pairs.reshape(len(members) // LANES, len(ends[0]), LANES)
     own = jnp.concatenate([local.diagonal, *jnp.moveaxis(local.values, -1, 0)], axis=1)
     return _lanes_last(members), pairs.astype(own.dtype), _lanes_last(own)
+
+
+def _along_pairs(covariance: Covariance, first: Array, second: Array) -> Array:
+    """Score the columns of two (d, pairs) arrays."""
+    # `vmap` keeps the pairs on the last axis, where XLA vectorises them, only if
+    # per-input parameters are batched in the same way.
+    per_input, others = eqx.partition(covariance, lambda leaf: np.shape(leaf) == first.shape[:1])
+    spread = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf[:, None], first.shape), per_input)
+    return jax.vmap(lambda own, a, b: eqx.combine(own, others)(a, b), 1)(spread, first, second)
 
 
 def _whiten_chunk(local: System, members: Array) -> Array:

@@ -41,10 +41,11 @@ def whiten_sets(sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray) -
     """Each set's conditional standard deviation, then its whitened right-hand sides."""
     size, columns = sets.shape[1], rows.shape[1] - edges[-1] - 1
     out = np.empty((len(sets), 1 + columns))
+    sloped: Any = np.bool_(False)  # a literal would make Numba compile `_assemble` twice
     members, local, squares, slopes, system = _workspace(size, rows, tables, columns)
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
-        _assemble(members, local, edges, tables, squares, slopes, system, np.bool_(False))
+        _assemble(members, local, edges, tables, squares, slopes, system, sloped)
         factorise(system, size, columns)
         for lane in range(min(LANES, len(sets) - first)):
             for k in range(columns + 1):
@@ -61,7 +62,8 @@ def differentiate_sets(
     The coordinates' gradient is left at zero unless they are `moving`.
     """
     size, width = sets.shape[1], rows.shape[1]
-    members, local, squares, slopes, system = _workspace(size, rows, tables, np.int64(1))
+    columns = width - edges[-1] - 1
+    members, local, squares, slopes, system = _workspace(size, rows, tables, columns)
     pairs_bar, local_bar = vectors(size * (size - 1) // 2), vectors(width * size)
     rows_bar, tables_bar = np.zeros(rows.shape), vectors(len(tables) * tables.shape[1])
     own_bar = local_bar[edges[-1] * size :]
@@ -69,7 +71,7 @@ def differentiate_sets(
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
         _assemble(members, local, edges, tables, squares, slopes, system, moving)
-        factorise(system, size, np.int64(1))
+        factorise(system, size, columns)
         total += last_log_density(system, members)
         pull_back(system, size, pairs_bar, own_bar)
         _pull_to_tables(pairs_bar, squares, tables.shape[1], tables_bar)
@@ -158,7 +160,9 @@ def _assemble(
                 )
                 t, stretch = _within_piece(load(squares, pair))
                 value, slope = _polynomial(coefficients, t)
-                store(system, i * stride + j, value + load(system, i * stride + j) if term else value)
+                store(
+                    system, i * stride + j, value + load(system, i * stride + j) if term else value
+                )
                 if with_slopes:
                     store(slopes, pair, slope * stretch)
                 pair += 1
@@ -196,7 +200,9 @@ def _pull_to_tables(pairs_bar: NDArray, squares: NDArray, pieces: int, tables_ba
             w3 = w1 * t2
             shares = transpose((w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4))
             for lane in range(LANES):
-                accumulate(tables_bar, term * pieces + _piece(bits[pair, lane], pieces), shares[lane])
+                accumulate(
+                    tables_bar, term * pieces + _piece(bits[pair, lane], pieces), shares[lane]
+                )
 
 
 @compiled

@@ -58,7 +58,9 @@ class LocalKriging(Conditioned):
     @eqx.filter_jit
     def _geometry(self, X_new: Array) -> Array:
         kernel: Any = self.observed.covariance
-        return jax.lax.stop_gradient(kernel.geometry(jnp.concatenate([self.observed.points, X_new])))
+        return jax.lax.stop_gradient(
+            kernel.geometry(jnp.concatenate([self.observed.points, X_new]))
+        )
 
     def _nearest(self, coordinates: Array) -> Any:
         rows, count = len(self.observed.points), self.neighbors

@@ -51,7 +51,9 @@ class Vecchia(Solver):
     )
 
     def __check_init__(self) -> None:
-        if not (self.neighbors >= 0 if isinstance(self.neighbors, int) else np.ndim(self.neighbors) == 2):
+        if not (
+            self.neighbors >= 0 if isinstance(self.neighbors, int) else np.ndim(self.neighbors) == 2
+        ):
             raise ValueError(
                 f"neighbors must be a count or an (n, m) array, but is {self.neighbors!r}."
             )
@@ -87,7 +89,7 @@ class Vecchia(Solver):
             others, targets = np.where(positions < 0, -1, order[positions]), order
         wanted = self.prediction_neighbors or max(2 * self._count, _LEAST_PREDICTION_NEIGHBORS)
         sets = np.column_stack([others, targets]).astype(np.int32, copy=False)
-        return ResponsePlan(sites, *jax.device_put((order, sets)), min(wanted, len(X)))
+        return ResponsePlan(sites, jax.device_put(order), jax.device_put(sets), min(wanted, len(X)))
 
     def __str__(self) -> str:
         ordering = self.ordering if self._orders() else "given"

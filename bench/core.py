@@ -1,0 +1,75 @@
+"""The main job: plan, differentiate, fit and predict, beside GPBoost."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgp as jg
+from bench import harness
+from bench.harness import LENGTHSCALE, NEIGHBORS, NOISE, VARIANCE, Timing, row, timed
+from jaxgp.kernels import Matern
+
+
+class UsersMatern(jg.kernels.Kernel):
+    """Matérn 3/2 as a user would write it, so that no table can stand in for it."""
+
+    variance: jg.Parameter = jg.positive()
+    lengthscale: jg.Parameter = jg.positive()
+
+    def __call__(self, x1: jax.Array, x2: jax.Array) -> jax.Array:
+        x = jnp.sqrt(3 * jnp.sum(((x1 - x2) / self.lengthscale) ** 2) + 1e-30)
+        return self.variance * (1 + x) * jnp.exp(-x)
+
+
+def value_and_gradient(kernel: Any, plan: Any, X: Any, y: Any, repeats: int = 7) -> Timing:
+    """Time the jitted log-likelihood and its gradient in the model."""
+    gp = jg.GP(kernel, likelihood=jg.likelihoods.Gaussian(NOISE))
+    both = jax.jit(jax.value_and_grad(jg.log_likelihood))
+    return timed(lambda: jax.block_until_ready(both(gp, plan, X, y)), repeats)
+
+
+def main(points: int) -> None:
+    """Print the table."""
+    jax.config.update("jax_enable_x64", True)
+    sites, f, noisy = harness.simulate(2 * points)
+    X, y = sites[:points], noisy[:points]
+    print(f"{points:,} points in 2-D, {NEIGHBORS} neighbours, Matérn 3/2, float64")
+    harness.header("GPBoost")
+
+    peer = timed(lambda: harness.gpboost_model(X), 3)
+    plan = timed(lambda: jg.Vecchia(NEIGHBORS).plan(X))
+    row("Ordering and neighbours", plan, peer.later, 3)
+
+    parameters = np.array([NOISE, VARIANCE, LENGTHSCALE])
+    value = timed(lambda: peer.result.neg_log_likelihood(parameters, y)).later
+    lengths = np.full(2, LENGTHSCALE)
+    for name, kernel, target in [
+        ("Value and gradient, against its value", Matern(VARIANCE, LENGTHSCALE), 4),
+        ("  a lengthscale per input", Matern(VARIANCE, lengths), 4),
+        ("  a sum of two such kernels", Matern(0.8, lengths) + Matern(0.2, lengths / 4, 0.5), 1.5),
+        ("  a user's kernel", UsersMatern(VARIANCE, LENGTHSCALE), 1.5),
+        ("  a user's kernel, a lengthscale per input", UsersMatern(VARIANCE, lengths), 1.5),
+    ]:
+        row(name, value_and_gradient(kernel, plan.result, X, y), value, target)
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder) / "data.npz", X, y, sites[points:], f[points:])
+        cold, ours, theirs = (
+            harness.in_fresh_process("bench.whole_fit", library, path, NUMBA_CACHE_DIR=folder)
+            for library in ("jaxgp", "jaxgp", "gpboost")
+        )
+    row("Whole fit in a fresh process", ours["fit"], theirs["fit"], 12)
+    row("  the first after installing (cold caches)", cold["fit"], theirs["fit"])
+    row(f"Predicting {points:,} points with variances", ours["predict"], theirs["predict"], 5)
+    print()
+    for name, key in {
+        "Held-out RMSE of the latent field": "rmse",
+        "Coverage of its 95% intervals": "coverage",
+        "Peak memory of the fit, GiB": "memory",
+    }.items():
+        print(f"{name:<46}{ours[key]:>9.4f}{theirs[key]:>23.4f}")
+    print(f"{'  with cold caches':<46}{cold['memory']:>9.4f}")

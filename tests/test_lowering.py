@@ -1,0 +1,121 @@
+"""The CPU lowering equals the JAX definition, and no transformation can tell them apart."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxgp as jg
+from jaxgp.kernels import Matern, SquaredExponential
+from jaxgp.linalg import sets as definition
+from jaxgp.linalg.cpu import lowering
+from jaxgp.parameters import cast
+from tests.support import Cauchy, assert_close, dense_log_density, field, flat, gp, matern32
+
+KERNELS = [
+    Matern(1.2, 0.2, 0.5),
+    SquaredExponential(1.2, [0.1, 0.3]),
+    Matern(1.0, 0.1) * Matern(2.0, 0.5, 2.5) + Matern(0.5, [0.3, 0.1]) + Matern(0.1, [0.1, 0.2]),
+    Matern(1.0, [0.3, 0.2]) * Cauchy(1.2, 0.2),
+]
+
+
+@eqx.filter_jit
+def everything(module, system, sets):
+    several = system._replace(values=system.values ** jnp.arange(1.0, 4.0)[None])
+    parts = eqx.partition(system, True)
+    return module.whiten(several, sets), *module.log_density_and_gradient(*parts, sets)
+
+
+def assert_lowering_is_exact(kernel, X, y, neighbors):
+    kernel = cast(kernel, float)
+    system = definition.System(
+        kernel, jnp.array(X), kernel.diagonal(X) + 0.05, jnp.array(y)[:, None]
+    )
+    sets = jg.Vecchia(neighbors).plan(X).sets
+    results = (
+        jax.tree.leaves(everything(module, system, sets)) for module in (lowering, definition)
+    )
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(
+            actual, expected, atol=1e-10 * (1 + np.abs(expected).max()), rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "neighbors"), list(zip(KERNELS, [0, 7, 30, 30], strict=True)), ids=str
+)
+def test_equal_on_several_chunks_and_threads(kernel, neighbors):
+    assert_lowering_is_exact(kernel, *field(1103), neighbors)
+
+
+@given(st.integers(0, 2**32), st.floats(-4, 2), st.floats(0, 8))
+def test_tables_hold_at_any_ratio_of_lengthscale_to_spacing(seed, log_length, decades):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((50, 2)) * 10 ** -rng.uniform(0, decades, (50, 1))
+    kernel = Matern(1.0, 10**log_length, 2.5) + SquaredExponential(1.0, 10**log_length)
+    assert_lowering_is_exact(kernel, X, rng.standard_normal(50), 9)
+
+
+def test_vecchia_is_the_product_of_its_conditionals():
+    X, y = field(80)
+    plan, covariance = jg.Vecchia(5).plan(X), matern32(X, X) + 0.1 * np.eye(80)
+    order, expected = np.asarray(plan.order), 0.0
+    for row, positions in zip(order, plan.neighbors, strict=True):
+        given = list(order[positions[positions >= 0]])
+        for sign, rows in ((1, [*given, row]), (-1, given)):
+            expected += (
+                sign * dense_log_density(covariance[np.ix_(rows, rows)], y[rows]) if rows else 0
+            )
+    assert_close(jg.log_likelihood(gp(), plan, X, y), expected)
+
+
+def test_a_subclass_with_its_own_formula_is_not_tabulated():
+    class Tent(Matern):
+        def correlation(self, r2):
+            return jnp.maximum(1 - jnp.sqrt(r2), 0.0)
+
+    X, y = field(20, d=1)
+    model = gp(Tent(1.0, 0.3))
+    expected = dense_log_density(np.maximum(1 - abs(X - X.T) / 0.3, 0) + 0.1 * np.eye(20), y)
+    assert_close(jg.log_likelihood(model, jg.Vecchia(19).plan(X), X, y), expected)
+
+
+@pytest.mark.parametrize("kernel", [Matern(1.0, 0.3), Cauchy(1.0, 0.3)], ids=str)
+def test_hessians_by_every_route_equal_the_exact_one(kernel):
+    X, y = field(12)
+    theta, rebuild = jg.unconstrain(gp(kernel))
+
+    def loss(solver):
+        plan = solver.plan(X)
+        return lambda theta: jg.log_likelihood(rebuild(theta), plan, X, y)
+
+    vecchia, expected = loss(jg.Vecchia(11)), jax.jit(jax.hessian(loss(jg.Exact())))(theta)
+    assert_close(jax.hessian(vecchia)(theta), expected)
+    in_a_scan = lambda theta: jax.lax.map(vecchia, theta[None])[0]  # noqa: E731
+    assert_close(jax.jit(jax.jacrev(jax.grad(in_a_scan)))(theta), expected)
+
+
+def test_concurrent_callers_get_their_own_answers():
+    X, y = field(1200)
+    plan = jg.Vecchia(10).plan(X)
+
+    def value(scale):
+        with jax.enable_x64(True):
+            return float(jg.log_likelihood(gp(), plan, X, scale * y))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(value, range(16))) == [value(scale) for scale in range(16)]
+
+
+def test_prediction_in_several_batches_equals_one(monkeypatch):
+    (X, y), new = field(100), np.random.default_rng(3).random((150, 2))
+    posterior = jg.condition(gp(), jg.Vecchia().plan(X), X, y)
+    whole = posterior.predict(new)
+    monkeypatch.setattr("jaxgp.inference._LARGEST_BATCH", 64)
+    assert_close(flat(posterior.predict(new)), flat(whole))
