@@ -1,5 +1,6 @@
 """The pure functions: the log-likelihood, and conditioning on data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,18 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.inputs import as_points, as_response, check_repeats, working_dtype
-from jaxgp.likelihoods import Gaussian
+from jaxgp.inputs import as_per_row, as_points, as_response, check_repeats, working_dtype
 from jaxgp.model import GP
-from jaxgp.parameters import cast, is_traced
-from jaxgp.prediction import Prediction
-from jaxgp.solvers import Conditioned, Plan, Prior
-
-_SMALLEST_BATCH = 64
-_LARGEST_BATCH = 2**17
+from jaxgp.parameters import cast
+from jaxgp.posterior import Posterior, checked_count
+from jaxgp.solvers import Factor, Plan, Prior
+from jaxgp.solvers.vecchia.plan import VecchiaPlan
 
 
-def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any) -> Array:
+def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> Array:
     """The log marginal likelihood log p(y | X, gp), as the plan's solver computes it.
 
     It works under `jit`, `grad`, `jvp`, `vmap` and `hessian` in `gp`, `X` and `y`, and
@@ -30,6 +28,7 @@ def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any) -> Array:
         plan: From `solver.plan(X)`.
         X: Sites, of shape (n, d) or (n,).
         y: Observations, of shape (n,).
+        offset: A known term added to the function, such as covariates @ coefficients.
 
     Example:
         >>> import jax
@@ -40,10 +39,10 @@ def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any) -> Array:
         >>> round(float(value), 3), round(float(grads.kernel.lengthscale), 3)
         (-2.879, 0.36)
     """
-    return _log_likelihood(*_checked(gp, plan, X, y))
+    return _log_likelihood(*_checked(gp, plan, X, y, offset))
 
 
-def condition(gp: GP, plan: Plan, X: Any, y: Any) -> "Posterior":
+def condition(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> Posterior:
     """The posterior p(f | X, y, gp). It takes the arguments of `log_likelihood`.
 
     Example:
@@ -53,86 +52,130 @@ def condition(gp: GP, plan: Plan, X: Any, y: Any) -> "Posterior":
         >>> round(float(posterior.predict([0.5]).mean[0]), 3)
         0.077
     """
-    return _condition(*_checked(gp, plan, X, y))
+    return _condition(*_checked(gp, plan, X, y, offset))
 
 
-def prior_and_residual(gp: GP, X: Array, y: Array) -> tuple[Prior, Array]:
-    """The zero-mean problem that a plan solves, from a model and data of one dtype."""
-    return Prior(gp.kernel, X, gp.likelihood.noise(len(X))), y - gp.mean.vector(X)
+def sample_prior(key: Array, gp: GP, plan: Plan, X: Any, count: int = 1) -> Array:
+    """Draws of the latent function f ~ GP(mean, kernel) at the n planned sites: (count, n).
+
+    Example:
+        >>> import jax
+        >>> import jaxgp as jg
+        >>> X, gp = [0.0, 1.0, 2.0], jg.GP(jg.kernels.Matern())
+        >>> jg.sample_prior(jax.random.key(0), gp, jg.Kalman().plan(X), X, 5).shape
+        (5, 3)
+    """
+    X = checked_sites(gp, plan, X)
+    dtype = checked_dtype(plan, X)
+    if not checked_count(count):
+        return jnp.zeros((0, len(X)), dtype)
+    return _sample_prior(key, cast(gp, dtype), plan, jnp.asarray(X, dtype), count)
+
+
+def factor(gp: GP, plan: Plan, X: Any, *, latent: bool = False) -> Factor:
+    """The sparse factor of the covariance of y on a Vecchia or MRA plan's conditioning sets.
+
+    With `latent`, it is that of the function, without noise.
+
+    Example:
+        >>> import jaxgp as jg
+        >>> X, gp = [0.0, 1.0, 2.0], jg.GP(jg.kernels.Matern())
+        >>> root = jg.factor(gp, jg.Vecchia(neighbors=1).plan(X), X)
+        >>> root.whiten(root.colour([1.0, 2.0, 3.0])).round(6).tolist(), root.to_scipy().nnz
+        ([1.0, 2.0, 3.0], 5)
+    """
+    X = checked_sites(gp, plan, X)
+    if not isinstance(plan, VecchiaPlan):
+        raise TypeError("A sparse factor needs a plan from jg.Vecchia() or jg.MRA().")
+    dtype = checked_dtype(plan, X)
+    return _factor(cast(gp, dtype), plan, jnp.asarray(X, dtype), latent)
+
+
+def fisher_information(model_at: Callable[[Array], GP], theta: Any, plan: Plan, X: Any) -> Array:
+    """The (p, p) expected information in a (p,) vector, of which the model is a function.
+
+    It is tr(Σ⁻¹ Σᵢ Σ⁻¹ Σⱼ) / 2 + mᵢᵀ Σ⁻¹ mⱼ, where subscripts are derivatives. A Vecchia plan
+    sums the first term over its conditioning sets in one pass, by the response form.
+
+    Example:
+        >>> import jaxgp as jg
+        >>> X = [0.0, 1.0, 2.0]
+        >>> theta, rebuild = jg.unconstrain(jg.GP(jg.kernels.Matern()))
+        >>> jg.fisher_information(rebuild, theta, jg.Vecchia().plan(X), X).shape
+        (3, 3)
+    """
+    X = checked_sites(model_at(theta := jnp.asarray(theta)), plan, X)
+    dtype = checked_dtype(plan, X)
+    return _information(model_at, theta.astype(dtype), plan, jnp.asarray(X, dtype))
 
 
 @eqx.filter_jit
-def _log_likelihood(gp: GP, plan: Plan, X: Array, y: Array) -> Array:
-    return plan.log_density(*prior_and_residual(gp, X, y))
+def _factor(gp: GP, plan: VecchiaPlan, X: Array, latent: bool) -> Factor:
+    return plan.factor(Prior(gp.kernel, X, gp.likelihood.noise(len(X)) * (not latent)))
 
 
 @eqx.filter_jit
-def _condition(gp: GP, plan: Plan, X: Array, y: Array) -> "Posterior":
-    return Posterior(gp, plan.condition(*prior_and_residual(gp, X, y)), X)
+def _information(model_at: Callable[[Array], GP], theta: Array, plan: Plan, X: Array) -> Array:
+    def prior_at(theta: Array) -> Prior:
+        gp = cast(model_at(theta), X.dtype)
+        return Prior(gp.kernel, X, gp.likelihood.noise(len(X)))
+
+    slopes = jax.jacfwd(lambda theta: cast(model_at(theta), X.dtype).mean.vector(X))(theta)
+    return plan.information(prior_at, theta) + plan.gram(prior_at(theta), slopes)
 
 
-def _checked(gp: GP, plan: Plan, X: Any, y: Any) -> tuple[GP, Plan, Array, Array]:
+def gaussian_problem(gp: GP, X: Array, y: Array, offset: Array) -> tuple[Prior, Array, Array]:
+    """The zero-mean problem that a plan solves: its prior, its data and the log Jacobian."""
+    z, log_jacobian = gp.likelihood.transform(y)
+    prior = Prior(gp.kernel, X, gp.likelihood.noise(len(X)))
+    return prior, z - offset - gp.mean.vector(X), log_jacobian
+
+
+@eqx.filter_jit
+def _log_likelihood(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Array:
+    prior, residual, log_jacobian = gaussian_problem(gp, X, y, offset)
+    return plan.log_density(prior, residual) + log_jacobian
+
+
+@eqx.filter_jit
+def _condition(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Posterior:
+    prior, residual, _ = gaussian_problem(gp, X, y, offset)
+    return Posterior(gp, plan.condition(prior, residual[:, None]), X, offset)
+
+
+@eqx.filter_jit
+def _sample_prior(key: Array, gp: GP, plan: Plan, X: Array, count: int) -> Array:
+    return gp.mean.vector(X)[None] + plan.draws(key, gp.kernel, X, count)
+
+
+def _checked(gp: GP, plan: Plan, X: Any, y: Any, offset: Any) -> tuple[Any, ...]:
+    X = checked_sites(gp, plan, X)
+    y, offset = as_response(y, len(X)), as_per_row(offset, len(X), "offset")
+    dtype = checked_dtype(plan, X, y)
+    gp.likelihood.check_rows(len(X))
+    gp.likelihood.check_response(y)
+    check_repeats(X, y, gp.likelihood.variance)
+    return cast(gp, dtype), plan, *(jnp.asarray(array, dtype) for array in (X, y, offset))
+
+
+def checked_sites(gp: GP, plan: Plan, X: Any) -> Any:
+    """The sites as an array, having checked that the model and the plan suit them."""
     if not isinstance(gp, GP):
         raise TypeError(f"Expected a jg.GP, such as jg.GP(kernel), but got {type(gp).__name__}.")
     if not isinstance(plan, Plan):
         raise TypeError(f"Expected a plan, from solver.plan(X), but got {type(plan).__name__}.")
     X = as_points(X)
-    y = as_response(y, len(X))
     if X.shape != plan.sites.shape:
         raise ValueError(
             f"The plan was made for X of shape {plan.sites.shape}, but X has shape {X.shape}."
         )
-    dtype = working_dtype(X, y)
+    gp.check_sites(X)
+    return X
+
+
+def checked_dtype(plan: Plan, *arrays: Any) -> np.dtype:
+    """The dtype to compute in, having checked that it can tell the sites apart."""
+    dtype = working_dtype(*arrays)
     if dtype == np.float32 and plan.sites.float32_problem:
         raise ValueError(plan.sites.float32_problem)
-    gp.likelihood.check_rows(len(X))
-    check_repeats(X, y, gp.likelihood.variance)
-    return cast(gp, dtype), plan, jnp.asarray(X, dtype), jnp.asarray(y, dtype)
-
-
-class Posterior(eqx.Module):
-    """A Gaussian process given data, as `condition` returns it. It is a pytree."""
-
-    gp: GP
-    conditioned: Conditioned
-    X: Array
-
-    def predict(self, X_new: Any, *, noise: Any = None) -> Prediction:
-        """The mean and variance of the latent function at each of k new points.
-
-        Args:
-            X_new: Shape (k, d), or (k,) with one input.
-            noise: The noise variance of new observations, one number or one per point,
-                for `.observed`. The default is the model's, unless that is per row.
-        """
-        X_new = as_points(X_new, "X_new", self.X.shape[1])
-        if noise is not None:
-            noise = Gaussian(noise).noise(len(X_new)).astype(self.X.dtype)
-        elif not self.gp.likelihood.per_row:
-            noise = self.gp.likelihood.variance
-        if not len(X_new):
-            nothing = jnp.zeros(0, self.X.dtype)
-            return Prediction(nothing, nothing, noise)
-        if is_traced((self, X_new)):
-            return Prediction(*self._marginals(jnp.asarray(X_new, self.X.dtype)), noise)
-        return Prediction(*self._in_batches(np.asarray(X_new, self.X.dtype)), noise)
-
-    def _marginals(self, X_new: Any) -> tuple[Array, Array]:
-        return _add_mean(self.gp, X_new, *self.conditioned.marginals(X_new))
-
-    def _in_batches(self, X_new: Any) -> tuple[Array, Array]:
-        # Batches bound the memory, and sizes that are powers of two are seldom recompiled.
-        limit = max(_LARGEST_BATCH, len(self.X) // 8)
-        size = max(_SMALLEST_BATCH, 1 << (min(len(X_new), limit) - 1).bit_length())
-        padded = np.pad(X_new, ((0, -len(X_new) % size), (0, 0)), mode="edge")
-        batches = [self._marginals(batch) for batch in np.split(padded, len(padded) // size)]
-        xp = jnp if is_traced(batches) else np
-        mean, variance = (
-            xp.concatenate(parts)[: len(X_new)] for parts in zip(*batches, strict=True)
-        )
-        return jax.device_put((mean, variance))
-
-
-@eqx.filter_jit
-def _add_mean(gp: GP, X_new: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
-    return mean + gp.mean.vector(X_new), jnp.maximum(variance, 0.0)
+    return dtype

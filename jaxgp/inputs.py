@@ -61,6 +61,15 @@ def as_response(y: Any, rows: int, allow_missing: bool = False) -> Any:
     return response
 
 
+def as_per_row(values: Any, rows: int, name: str) -> Any:
+    """One finite number, or a (rows,) array of them."""
+    array = _as_numbers(values, name)
+    if array.shape not in ((), (rows,), (rows, 1)):
+        raise ValueError(f"There are {rows} points, but {name} has shape {array.shape}.")
+    checked = as_points(array.reshape(-1), name)[:, 0]
+    return checked if array.ndim else array
+
+
 def check_repeats(X: Any, y: Any, noise: Any, row_numbers: NDArray | None = None) -> None:
     """Raise if two noise-free rows give different values at one site."""
     if is_traced((X, y, noise)) or np.all(np.asarray(noise)):

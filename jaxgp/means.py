@@ -1,15 +1,21 @@
 """Mean functions."""
 
 import abc
-from typing import ClassVar, Self
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
-from jaxgp.parameters import Component, Parameter, real
+from jaxgp.curves import integral, interpolate, read_curves, time_within
+from jaxgp.parameters import Component, Parameter, function, known, real
 
 
 class Mean(Component):
@@ -32,8 +38,8 @@ class Mean(Component):
             )
         return values.astype(X.dtype)
 
-    def for_inputs(self, inputs: int) -> Self:
-        """The same function, with every coefficient that a fit on so many inputs learns."""
+    def for_sites(self, X: NDArray) -> Self:
+        """The same function, with every coefficient that a fit on these sites learns."""
         return self
 
 
@@ -87,7 +93,112 @@ class Linear(Mean):
             )
         return self.intercept + jnp.sum(self.weights * x)
 
-    def for_inputs(self, inputs: int) -> Self:
+    def for_sites(self, X: NDArray) -> Self:
         if np.ndim(self.weights):
             return self
-        return eqx.tree_at(lambda mean: mean.weights, self, np.full(inputs, self.weights))
+        return self.replace(weights=np.full(X.shape[1], self.weights))
+
+
+class Polynomial(Mean):
+    """m(x) = Σ coefficientₖ · monomialₖ(x - origin), over all monomials up to `degree`.
+
+    They run 1, x₀, x₁, ..., x₀², x₀x₁, .... Unless coefficients are given, a fit moves
+    `origin` to the middle of sites that lie far from zero, where powers would lose all
+    their digits.
+
+    Example:
+        >>> from jaxgp import means
+        >>> float(means.Polynomial(degree=2, coefficients=[1.0, 0.0, 3.0])(2.0))
+        13.0
+    """
+
+    linear: ClassVar[bool] = True
+    degree: int = eqx.field(default=2, static=True, converter=operator.index)
+    coefficients: Parameter = real(0.0)
+    origin: Parameter = known(0.0)
+
+    def __check_init__(self) -> None:
+        if self.degree < 0:
+            raise ValueError(f"Polynomial.degree must not be negative, but is {self.degree}.")
+
+    def __call__(self, x: Array) -> Array:
+        x = jnp.atleast_1d(jnp.asarray(x)) - self.origin
+        monomials = [
+            math.prod((x[k] for k in inputs), start=jnp.ones_like(x[0]))
+            for degree in range(self.degree + 1)
+            for inputs in itertools.combinations_with_replacement(range(len(x)), degree)
+        ]
+        if np.shape(self.coefficients) not in ((), (len(monomials),)):
+            raise ValueError(
+                f"Polynomial has {np.size(self.coefficients)} coefficients, but degree "
+                f"{self.degree} in {len(x)} inputs needs {len(monomials)}."
+            )
+        return jnp.sum(self.coefficients * jnp.stack(monomials))
+
+    def for_sites(self, X: NDArray) -> Self:
+        if np.ndim(self.coefficients):
+            return self
+        far = np.abs(X.mean(axis=0) - self.origin) > 10 * X.std(axis=0)
+        return self.replace(
+            coefficients=np.full(
+                math.comb(X.shape[1] + self.degree, self.degree), self.coefficients
+            ),
+            origin=np.where(far, X.mean(axis=0), self.origin),
+        )
+
+
+class Function(Mean):
+    """m(x) = function(x), for any JAX function of a (d,) point. `GP(mean=function)` makes one.
+
+    If the function is a pytree, such as an Equinox module, its arrays are parameters too.
+
+    Example:
+        >>> from jaxgp import means
+        >>> float(means.Function(lambda x: x[0] ** 2)(3.0))
+        9.0
+    """
+
+    function: Callable[[Array], Array] = function()
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.squeeze(self.function(jnp.atleast_1d(jnp.asarray(x))))
+
+
+class Ito(Mean):
+    """m(t) = ∫ f(s) ds from `start` to t: the mean of dy = f dt + g dW, where f is `drift`.
+
+    Example:
+        >>> from jaxgp import means
+        >>> round(float(means.Ito(lambda t: 2 * t)(3.0)), 6)
+        9.0
+    """
+
+    drift: Callable[[Array], Array] = function()
+    start: float = eqx.field(default=0.0, static=True, converter=float)
+
+    def __call__(self, x: Array) -> Array:
+        return integral(self.drift, self.start, time_within(x, -math.inf, math.inf, self))
+
+
+class Empirical(Mean):
+    """m(t) = the average of (c, g) example curves, interpolated between the g grid points.
+
+    Example:
+        >>> from jaxgp import means
+        >>> float(means.Empirical([0.0, 1.0], [[0.0, 1.0], [0.0, 3.0]])(0.5))
+        1.0
+    """
+
+    grid: Parameter = known()
+    values: Parameter = known()
+
+    def __init__(self, grid: Any, curves: Any) -> None:
+        self.grid, values = read_curves(grid, curves, least=1)
+        self.values = values.mean(axis=1)
+
+    def __call__(self, x: Array) -> Array:
+        t = time_within(x, self.grid[0], self.grid[-1], self)
+        return interpolate(self.grid, self.values[:, None], t)[0]
+
+    def domain(self) -> str:
+        return f"{self.grid[0]:g} ≤ t ≤ {self.grid[-1]:g}"

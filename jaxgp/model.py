@@ -1,11 +1,19 @@
 """The model: a kernel, a mean and a likelihood."""
 
+from typing import Any
+
 import equinox as eqx
 
+from jaxgp.gaussian import Gaussian as Normal
+from jaxgp.inputs import as_points
 from jaxgp.kernels import Kernel
 from jaxgp.likelihoods import Gaussian
-from jaxgp.means import Mean, Zero
-from jaxgp.parameters import Component
+from jaxgp.means import Function, Mean, Zero
+from jaxgp.parameters import Component, cast
+
+
+def _as_mean(mean: Any) -> Any:
+    return Function(mean) if callable(mean) and not isinstance(mean, Mean | type) else mean
 
 
 class GP(Component):
@@ -21,10 +29,29 @@ class GP(Component):
     """
 
     kernel: Kernel
-    mean: Mean = eqx.field(default_factory=Zero)
+    mean: Mean = eqx.field(default_factory=Zero, converter=_as_mean)
     likelihood: Gaussian = eqx.field(default_factory=Gaussian)
 
     def __check_init__(self) -> None:
         for name, kind in (("kernel", Kernel), ("mean", Mean), ("likelihood", Gaussian)):
             if not isinstance(value := getattr(self, name), kind):
                 raise TypeError(f"GP.{name} must be a {kind.__name__} instance, but is {value!r}.")
+
+    def at(self, X: Any) -> Normal:
+        """The prior N(m(X), k(X, X)) of the latent function at n points, as a dense Gaussian.
+
+        Example:
+            >>> import jax
+            >>> import jaxgp as jg
+            >>> jg.GP(jg.kernels.Matern()).at([0.0, 0.5, 1.0]).sample(jax.random.key(0), 5).shape
+            (5, 3)
+        """
+        self.check_sites(X := as_points(X))
+        covariance = self.kernel.matrix(X)
+        mean, X = cast((self.mean, X * 1.0), covariance.dtype)
+        return Normal(mean.vector(X), covariance)
+
+    def check_sites(self, X: Any, name: str = "X") -> None:
+        """Raise if a row of the (n, d) array is outside the domain of the kernel or the mean."""
+        self.kernel.check_domain(X, self.kernel.diagonal, name)
+        self.mean.check_domain(X, lambda X: self.mean.vector(cast(X * 1.0, float)), name)

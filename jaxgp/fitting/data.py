@@ -33,10 +33,18 @@ class Data(NamedTuple):
         names = column_names(X), column_names(covariates)
         return cls(points[kept], response[kept], extra[kept], kept, *names)
 
-    def new_rows(self, X_new: Any, covariates: Any) -> tuple[Any, Any]:
+    def spread(self, values: NDArray, filler: Any) -> NDArray:
+        """Values in the caller's rows, so that an error can name the right one."""
+        rows = np.full((len(self.kept), *values.shape[1:]), filler)
+        rows[self.kept] = values
+        return rows
+
+    def new_rows(self, X_new: Any, covariates: Any, needed: bool) -> tuple[Any, Any]:
         """New points and their covariates, with columns in the order of the training data."""
         points = as_points(X_new, "X_new", self.X.shape[1], self.input_names)
         width = self.covariates.shape[1]
+        if covariates is None and not needed:
+            return points, np.zeros((len(points), width))
         if (covariates is None) != (width == 0):
             given = "none" if covariates is None else "some"
             raise ValueError(f"The fit has {width} covariates, but {given} were given here.")

@@ -16,14 +16,18 @@ from jaxgp.fitting.objective import Objective
 from jaxgp.fitting.optimize import Outcome, minimize
 from jaxgp.fitting.result import Fit
 from jaxgp.fitting.trend import Trend
+from jaxgp.geometry import build_tree, nearest
 from jaxgp.inputs import check_repeats
 from jaxgp.kernels import Kernel
+from jaxgp.kernels.base import neighbor_space
 from jaxgp.model import GP
 from jaxgp.parameters import Bounds, Fixed, cast, free_leaves, is_float, is_under
-from jaxgp.solvers import Solver
+from jaxgp.solvers import Solver, Vecchia
+from jaxgp.solvers.vecchia.options import check_count
 
 _EVERY_START_UP_TO = 300  # rows; small problems often have several optima, and are cheap
 _MOST_REPLANS = 3
+_LEAST_OVERLAP = 0.8  # about what stretching one input twofold leaves
 _PROGRESS_DELAY = 2.0  # seconds
 
 
@@ -37,6 +41,8 @@ def fit(
     optimizer: Any = None,
     fixed: Fixed = (),
     bounds: Bounds | None = None,
+    reml: bool = False,
+    batch_size: int | None = None,
     max_steps: int = 1000,
     progress: bool | None = None,
 ) -> Fit:
@@ -47,12 +53,16 @@ def fit(
         y: Observations, of shape (n,). Rows with NaN are left out.
         model: The default is Matérn 3/2 with a lengthscale per input, a constant mean and
             learned noise. A given model's values compete with starts scaled to the data.
-        solver: The default is `Exact()` up to 1,000 rows, and `Vecchia()` above.
+        solver: The default is `Exact()` up to 1,000 rows, and `Vecchia` above, with
+            blocks where there are few inputs.
         covariates: Regressors, of shape (n, p). They and the mean's coefficients are
             solved for by generalised least squares.
         optimizer: Any optax optimiser. The default is L-BFGS.
         fixed: Paths of parameters to hold at the model's values, such as `"kernel.variance"`.
         bounds: `{path: (low, high)}`, with None for no limit.
+        reml: Maximise the restricted likelihood, in which the coefficients are integrated out.
+        batch_size: Give the optimiser random minibatches of about so many rows' conditioning
+            sets. A step is then one pass's worth of them.
         max_steps: The most steps that the optimiser may take.
         progress: Whether to show a bar. By default, long fits show one in terminals and
             notebooks.
@@ -69,7 +79,8 @@ def fit(
     _check_options(model, solver, optimizer, max_steps)
     with jax.enable_x64(True), _progress_bar(progress) as bar:
         data, bounds = Data.read(X, y, covariates), dict(bounds or {})
-        solver = solver or start.default_solver(len(data.y))
+        solver = solver or start.default_solver(*data.X.shape)
+        _check_batches(batch_size, optimizer, solver, reml)
         given = model is not None
         model = _adapted(model or start.default_model(data.X.shape[1]), data, fixed)
 
@@ -88,16 +99,15 @@ def fit(
         starts = start.scaled_models(model, searched, data.X, trend.variance)
         space = start.search_space(model, searched, bounds, starts[0])
         plan = solver.plan(data.X, starts[0].kernel)
-        objective = Objective(
-            cast(space, np.float64), plan, *cast((data.X, trend.y, trend.basis), np.float64)
-        )
+        arrays = data.X, data.y, trend.basis @ trend.ordinary, trend.basis
+        objective = Objective(cast(space, np.float64), plan, *cast(arrays, np.float64), bool(reml))
 
         def report(log_likelihood: float) -> None:
             bar.set_postfix_str(f"log-likelihood {log_likelihood:.3f}", refresh=False)
             bar.update()
 
         def search(objective: Objective, thetas: list[NDArray], steps: int) -> Outcome:
-            return _search(objective, thetas, optimizer, steps, report)
+            return _search(objective, thetas, optimizer, batch_size, steps, report)
 
         thetas = [space.unconstrained(candidate) for candidate in [model] * given + starts]
         outcome, planned = search(objective, thetas, max_steps), starts[0].kernel
@@ -109,13 +119,14 @@ def fit(
             objective = eqx.tree_at(lambda o: o.plan, objective, solver.plan(data.X, kernel))
             outcome = search(objective, [outcome.point.theta], max_steps - len(earlier))
             outcome = outcome._replace(trace=earlier + outcome.trace)
-        return Fit.of(outcome, space, trend, solver, objective.plan, data)
+        return Fit.of(outcome, space, trend, solver, objective.plan, data, bool(reml))
 
 
 def _search(
     objective: Objective,
     thetas: list[NDArray],
     optimizer: Any,
+    batch_size: int | None,
     max_steps: int,
     report: Callable[[float], None],
 ) -> Outcome:
@@ -130,7 +141,9 @@ def _search(
         )
     if len(objective.y) > _EVERY_START_UP_TO or optimizer is not None:
         points = points[:1]
-    outcomes = [minimize(objective, point, optimizer, max_steps, report) for point in points]
+    outcomes = [
+        minimize(objective, point, optimizer, batch_size, max_steps, report) for point in points
+    ]
     # Starts that reach the same optimum differ by rounding, which should not pick the winner.
     least = min(outcome.point.loss for outcome in outcomes)
     return next(outcome for outcome in outcomes if outcome.point.loss < least + 0.01)
@@ -151,6 +164,21 @@ def _check_options(model: Any, solver: Any, optimizer: Any, max_steps: int) -> N
         raise ValueError(f"max_steps must not be negative, but is {max_steps}.")
 
 
+def _check_batches(batch_size: int | None, optimizer: Any, solver: Solver, reml: bool) -> None:
+    if batch_size is None:
+        return
+    check_count("batch_size", batch_size, 1)
+    if (
+        optimizer is None
+        or reml
+        or not (isinstance(solver, Vecchia) and solver.conditioning == "response")
+    ):
+        raise ValueError(
+            "Minibatches need an optimiser such as optax.adam(0.01), a response jg.Vecchia() "
+            "solver, and reml=False."
+        )
+
+
 def _adapted(model: GP, data: Data, fixed: Fixed) -> GP:
     """The model in NumPy float64, shaped for the inputs and rows of the data."""
     model = jax.tree.map(lambda leaf: np.array(leaf, np.float64) if is_float(leaf) else leaf, model)
@@ -158,20 +186,25 @@ def _adapted(model: GP, data: Data, fixed: Fixed) -> GP:
     if model.likelihood.per_row:
         noise = model.likelihood.variance[data.kept]
         model = eqx.tree_at(lambda gp: gp.likelihood.variance, model, noise)
-    if any(is_under(leaf.path, "mean") for leaf in free_leaves(model, fixed)):
-        model = eqx.tree_at(lambda gp: gp.mean, model, model.mean.for_inputs(data.X.shape[1]))
+    model.check_sites(data.spread(data.X, data.X[0]))
+    model.likelihood.check_response(data.spread(data.y, np.nan))
+    learned = [leaf.path for leaf in free_leaves(model, fixed)]
+    if any(is_under(path, "mean") for path in learned):
+        model = model.replace(mean=model.mean.for_sites(data.X))
+    if "likelihood.power" in learned:
+        model = model.replace(likelihood=model.likelihood.for_response(data.y))
     return model
 
 
 def _reshaped(before: Kernel, after: Kernel, X: NDArray) -> bool:
-    """Whether the kernel now weighs its inputs so differently that neighbours would change."""
+    """Whether the kernel's geometry has changed enough to replace many neighbours."""
 
-    def weights(kernel: Kernel) -> NDArray:
-        spread = np.std(np.asarray(kernel.geometry(X[:: 1 + len(X) // 2000])), axis=0)
-        return np.maximum(spread / (spread.max() or 1.0), 1e-3)
+    def neighbors(kernel: Kernel) -> NDArray:
+        points = np.asarray(neighbor_space(kernel, X))[:: 1 + len(X) // 20_000]
+        return nearest(build_tree(points), points[:: 1 + len(points) // 200], min(30, len(points)))
 
-    ratios = weights(after) / weights(before)
-    return bool(ratios.max() > 2 * ratios.min())
+    old, new = neighbors(before), neighbors(after)
+    return bool(np.mean((old[:, :, None] == new[:, None, :]).any(axis=2)) < _LEAST_OVERLAP)
 
 
 def _progress_bar(progress: bool | None) -> tqdm:

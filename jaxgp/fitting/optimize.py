@@ -25,7 +25,7 @@ class Status(enum.Enum):
     DEGENERATE = "not converged: the mean explains y exactly, so no variance can be estimated"
     STALLED = (
         "not converged: no step improved on the best point; rounding may hide the optimum "
-        "(allow more noise or a rougher kernel), or the optimiser's steps may be too long"
+        "(allow more noise or a rougher kernel), or the optimiser's steps are too long or noisy"
     )
 
 
@@ -73,6 +73,7 @@ def minimize(
     objective: Objective,
     start: Point,
     optimizer: object,
+    batch_size: int | None,
     max_steps: int,
     report: Callable[[float], None],
 ) -> Outcome:
@@ -81,7 +82,7 @@ def minimize(
     if optimizer is None:
         stepper = steppers.lbfgs(objective, least_gain)
     else:
-        stepper = steppers.from_optax(optimizer, objective, least_gain)
+        stepper = steppers.from_optax(optimizer, objective, least_gain, batch_size)
     best, trace, curvature = start, [-start.loss], None
     while True:
         before = best.loss

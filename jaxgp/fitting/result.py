@@ -1,8 +1,8 @@
 """The record of a fit, and predictions from it."""
 
-import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,9 +13,11 @@ from jaxgp.fitting.data import Data
 from jaxgp.fitting.optimize import Outcome, Status
 from jaxgp.fitting.summary import summarize
 from jaxgp.fitting.trend import Trend
-from jaxgp.inference import Posterior, condition
+from jaxgp.gaussian import Gaussian
+from jaxgp.inference import condition
 from jaxgp.model import GP
 from jaxgp.parameters import Rebuild, is_traced, leaves, replace_leaves
+from jaxgp.posterior import Posterior
 from jaxgp.prediction import Prediction
 from jaxgp.solvers import Plan, Solver
 
@@ -40,6 +42,7 @@ class Fit:
         solver: The solver that was used.
         plan: Its plan for `data.X`.
         data: The training rows.
+        reml: Whether the likelihood is the restricted one.
     """
 
     model: GP
@@ -53,10 +56,18 @@ class Fit:
     solver: Solver
     plan: Plan
     data: Data
+    reml: bool
 
     @classmethod
     def of(
-        cls, outcome: Outcome, space: Rebuild, trend: Trend, solver: Solver, plan: Plan, data: Data
+        cls,
+        outcome: Outcome,
+        space: Rebuild,
+        trend: Trend,
+        solver: Solver,
+        plan: Plan,
+        data: Data,
+        reml: bool,
     ) -> "Fit":
         """Translate the end of a search into natural units."""
         point, in_mean = outcome.point, len(trend.rebuild.low)
@@ -83,6 +94,7 @@ class Fit:
             solver=solver,
             plan=plan,
             data=data,
+            reml=reml,
         )
 
     @property
@@ -90,30 +102,73 @@ class Fit:
         """Whether a Newton step would add less than 0.001 to the log-likelihood."""
         return self.status is Status.CONVERGED
 
-    def predict(self, X_new: Any, *, covariates: Any = None, noise: Any = None) -> Prediction:
+    def predict(
+        self,
+        X_new: Any,
+        *,
+        covariates: Any = None,
+        component: Any = None,
+        derivative: int | None = None,
+        noise: Any = None,
+    ) -> Prediction:
         """The latent function, covariates included, at k new points, given the estimates.
 
         Args:
             X_new: Shape (k, d), or (k,) with one input. A frame is matched by column name.
-            covariates: Shape (k, p), if the fit has covariates.
+            covariates: Shape (k, p), if the fit has covariates. Components and derivatives
+                leave them out.
+            component: As in `Posterior.predict`.
+            derivative: As in `Posterior.predict`.
             noise: As in `Posterior.predict`.
         """
-        X_new, covariates = self.data.new_rows(X_new, covariates)
-        # Inside a transformation, precision is not ours to change.
-        traced = is_traced((X_new, covariates, noise))
-        with contextlib.nullcontext() if traced else jax.enable_x64(True):
-            latent = (self._condition() if traced else self._posterior).predict(X_new, noise=noise)
-        if not traced:
-            latent, covariates = jax.device_get((latent, covariates))
-        return dataclasses.replace(latent, mean=latent.mean + covariates @ self.coefficients)
+        whole = component is None and derivative is None
+        X_new, offset = self._new_rows(X_new, covariates if whole else None, whole)
+        options = {"component": component, "derivative": derivative, "noise": noise}
+        return self._ask(Posterior.predict, X_new, offset=offset, **options)
+
+    def sample(self, key: Any, X_new: Any, count: int = 1, *, covariates: Any = None) -> Any:
+        """Joint draws of the latent function at k new points, of shape (count, k)."""
+        X_new, offset = self._new_rows(X_new, covariates)
+        return self._ask(Posterior.sample, key, X_new, count, offset=offset)
+
+    def at_sites(self) -> Prediction:
+        """The latent function at the training rows."""
+        return self._ask(Posterior.at_sites)
+
+    def combination(self, X_new: Any, weights: Any, *, covariates: Any = None) -> Gaussian:
+        """The distribution of weights @ f(X_new), for weights of shape (k,) or (r, k)."""
+        X_new, offset = self._new_rows(X_new, covariates)
+        return self._ask(Posterior.combination, X_new, weights, offset=offset)
+
+    def joint(self, X_new: Any, *, covariates: Any = None) -> Gaussian:
+        """The latent function at k new points, with their full covariance. It needs `Exact`."""
+        X_new, offset = self._new_rows(X_new, covariates)
+        return self._ask(Posterior.joint, X_new, offset=offset)
+
+    def as_gp(self) -> GP:
+        """The posterior, without covariates, as a prior of its own. It needs `Exact`."""
+        return self._ask(Posterior.as_gp)
 
     def summary(self) -> str:
         """The estimates with their standard errors, the solver and the status, as text."""
         return summarize(self)
 
+    def _new_rows(self, X_new: Any, covariates: Any, needed: bool = True) -> tuple[Any, Any]:
+        X_new, covariates = self.data.new_rows(X_new, covariates, needed)
+        if not is_traced(covariates):
+            covariates = np.asarray(covariates, np.float64)
+        return X_new, covariates @ self.coefficients
+
+    def _ask(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call a method of the posterior in float64, and bring the result to NumPy."""
+        if is_traced((arguments, options)):  # precision is then not ours to change
+            return method(self._condition(), *arguments, **options)
+        with jax.enable_x64(True):
+            return jax.device_get(method(self._posterior, *arguments, **options))
+
     def _condition(self) -> Posterior:
-        residual = self.data.y - self.data.covariates @ self.coefficients
-        return condition(self.model, self.plan, self.data.X, residual)
+        offset = self.data.covariates @ self.coefficients
+        return condition(self.model, self.plan, self.data.X, self.data.y, offset=offset)
 
     @functools.cached_property
     def _posterior(self) -> Posterior:

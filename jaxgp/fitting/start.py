@@ -23,9 +23,11 @@ def default_model(inputs: int) -> GP:
     return GP(kernels.Matern(lengthscale=lengthscale), means.Constant())
 
 
-def default_solver(rows: int) -> Solver:
-    """Exact while that is quick, and Vecchia above."""
-    return Exact() if rows <= LARGEST_EXACT else Vecchia()
+def default_solver(rows: int, inputs: int) -> Solver:
+    """Exact while that is quick, and Vecchia above, in blocks where those are more accurate."""
+    if rows <= LARGEST_EXACT:
+        return Exact()
+    return Vecchia(neighbors=64, block_size=22) if inputs <= 2 else Vecchia()
 
 
 def scaled_models(model: GP, free: list[Leaf], X: NDArray, variance: float) -> list[GP]:

@@ -4,7 +4,6 @@ The loops run on the host, so the objective is compiled once however it is drive
 stepper ends when it sees no more to gain; `optimize` decides whether it is right.
 """
 
-import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -71,33 +70,57 @@ def _line_search(
     return best
 
 
-def from_optax(optimizer: Any, objective: Objective, least_gain: float) -> Stepper:
-    """Run an optax optimiser on the loss per observation, pausing whenever it levels off."""
+def from_optax(
+    optimizer: Any, objective: Objective, least_gain: float, batch_size: int | None
+) -> Stepper:
+    """Run an optax optimiser on the loss per observation, pausing whenever it levels off.
+
+    With minibatches, a step is one pass's worth of them, followed by a full evaluation.
+    """
     transform, rows = optax.with_extra_args_support(optimizer), len(objective.y)
     progress: Any = None  # a pause keeps the optimiser's state, and so its schedule
 
-    @eqx.filter_jit
     def update(objective: Objective, theta: Any, loss: Any, gradient: Any, state: Any) -> Any:
-        extras = {
-            "value": loss,
-            "grad": gradient,
-            "value_fn": lambda t: objective.loss(t)[0] / rows,
-        }
-        change, state = transform.update(gradient, state, theta, **extras)
+        change, state = transform.update(
+            gradient / rows,
+            state,
+            theta,
+            value=loss / rows,
+            grad=gradient / rows,
+            value_fn=lambda theta: objective.loss(theta)[0] / rows,
+            information_fn=lambda theta: objective.information(theta) / rows,
+        )
         return theta + change, state
+
+    @eqx.filter_jit
+    def advance(objective: Objective, point: Point, state: Any, count: Any) -> Any:
+        if batch_size is None:
+            return update(objective, point.theta, point.loss, point.gradient, state)
+
+        def on_batch(carry: Any, key: Any) -> Any:
+            batch = objective.minibatch(key, batch_size, point.coefficients)
+            (loss, _), gradient = jax.value_and_grad(batch.loss, has_aux=True)(carry[0])
+            return update(batch, carry[0], loss, gradient, carry[1]), None
+
+        keys = jax.random.split(jax.random.key(count), -(-rows // batch_size))
+        return jax.lax.scan(on_batch, (point.theta, state), keys)[0]
 
     def steps(start: Point, whitening: NDArray | None) -> Iterator[Point]:
         nonlocal progress
-        point, state = progress or (start, transform.init(jax.numpy.asarray(start.theta)))
-        recent: collections.deque[float] = collections.deque(maxlen=_PATIENCE)
+        point, state, count = progress or (start, transform.init(jax.numpy.asarray(start.theta)), 0)
+        losses = [point.loss]
         while np.isfinite(point.loss):
-            loss = np.asarray(point.loss / rows)
-            theta, state = update(objective, point.theta, loss, point.gradient / rows, state)
-            point = objective.evaluate(np.asarray(theta))
-            progress = point, state
+            theta, state = advance(
+                objective, jax.tree.map(np.asarray, point), state, np.asarray(count)
+            )
+            point, count = objective.evaluate(np.asarray(theta)), count + 1
+            progress = point, state, count
             yield point
-            recent.append(point.loss)
-            if len(recent) == _PATIENCE and max(recent) - min(recent) < 100 * least_gain:
+            losses.append(point.loss)
+            for window, gain in ((3, least_gain), (_PATIENCE, 100 * least_gain)):
+                if len(losses) >= window and max(losses[-window:]) - min(losses[-window:]) < gain:
+                    return
+            if batch_size and len(losses) - np.argmin(losses) > _PATIENCE:
                 return
 
     return steps

@@ -25,7 +25,7 @@ def summarize(fit: "Fit") -> str:
         "Kernel": str(fit.model.kernel),
         "Solver": str(fit.solver),
         "Status": f"{fit.status.value} ({_count(len(fit.trace) - 1, 'step')})",
-        "Log-likelihood": f"{fit.log_likelihood:.3f}",
+        "Log-likelihood": f"{fit.log_likelihood:.3f}" + (" (restricted)" if fit.reml else ""),
     }
     table = [("Parameter", "Estimate", "Std. error"), *_parameter_rows(fit)]
     width = max(len(label) for label, _, _ in table)
@@ -41,7 +41,7 @@ def _count(number: int, noun: str) -> str:
 def _parameter_rows(fit: "Fit") -> Iterator[tuple[str, str, str]]:
     for leaf in leaves(fit.model):
         errors = fit.standard_errors.get(leaf.path)
-        if leaf.known or np.size(leaf.value) > _LONGEST_LISTED:
+        if np.size(leaf.value) > _LONGEST_LISTED:
             yield leaf.path, f"{np.size(leaf.value):,} values", "known" if errors is None else ""
             continue
         per_input = leaf.path.endswith(("lengthscale", "weights"))

@@ -26,7 +26,6 @@ class Trend(NamedTuple):
     basis: NDArray  # (n, p)
     triangle: NDArray  # (p, p): the design is basis @ triangle
     ordinary: NDArray  # (p,) the least-squares solution in the basis
-    y: NDArray  # (n,) the response less basis @ ordinary
     variance: float  # of what the least-squares fit leaves, or failing that of y
     exact: bool  # whether it leaves nothing but rounding
 
@@ -44,13 +43,11 @@ class Trend(NamedTuple):
                 f"{labels[redundant[0]]} cannot be estimated: on these {len(design)} rows it is "
                 f"collinear with {', '.join(labels[: redundant[0]]) or 'zero'}."
             )
-        ordinary = (data.y - offset) @ basis
-        y = data.y - basis @ ordinary
-        variance, size = float(np.mean((y - offset) ** 2)), float(np.mean(data.y**2))
+        z = model.likelihood.transform(data.y)[0]
+        ordinary = (z - offset) @ basis
+        variance, size = float(np.mean((z - offset - basis @ ordinary) ** 2)), float(np.mean(z**2))
         exact = variance <= 1e-28 * size
-        return cls(
-            rebuild, basis, triangle, ordinary, y, (size or 1.0) if exact else variance, exact
-        )
+        return cls(rebuild, basis, triangle, ordinary, (size or 1.0) if exact else variance, exact)
 
     def solution(self, step: NDArray, information: NDArray) -> tuple[NDArray, NDArray]:
         """The coefficients and their covariance, from a solver's result in the basis."""

@@ -45,19 +45,45 @@ def build_tree(points: ArrayLike) -> KDTree:
 def _split_nodes(points: NDArray, rows: NDArray, spans: NDArray, boxes: NDArray) -> None:
     for node in range(1, len(spans)):
         start, stop = spans[node, 0], spans[node, 1]
-        widest, width = 0, -1.0
-        for axis in range(len(points)):
-            low, high = np.inf, -np.inf
-            for slot in range(start, stop):
-                low, high = min(low, points[axis, slot]), max(high, points[axis, slot])
-            boxes[node, axis, 0], boxes[node, axis, 1] = low, high
-            if high - low > width:
-                widest, width = axis, high - low
+        widest = _bound(points, start, stop, boxes[node])
         if 2 * node < len(spans):
             middle = (start + stop) // 2
             _partition(points, rows, widest, start, middle, stop - 1)
             spans[2 * node, 0], spans[2 * node, 1] = start, middle
             spans[2 * node + 1, 0], spans[2 * node + 1, 1] = middle, stop
+
+
+def cut_into_cells(points: NDArray, size: int) -> NDArray:
+    """A permutation of (n, d) points in which each run of `size` is a compact cell."""
+    rows = np.arange(len(points), dtype=np.int32)
+    _cut(np.array(points.T, np.float64, order="C"), rows, size)
+    return rows
+
+
+@compiled
+def _cut(points: NDArray, rows: NDArray, size: int) -> None:
+    pending, box = [(0, len(rows))], np.empty((len(points), 2))
+    while pending:
+        start, stop = pending.pop()
+        if stop - start > size:
+            middle = start + (stop - start + size - 1) // size // 2 * size
+            _partition(points, rows, _bound(points, start, stop, box), start, middle, stop - 1)
+            pending.append((start, middle))
+            pending.append((middle, stop))
+
+
+@compiled
+def _bound(points: NDArray, start: int, stop: int, box: NDArray) -> int:
+    """Write the box around a range of slots, and return its widest axis."""
+    widest = 0
+    for axis in range(len(points)):
+        low, high = np.inf, -np.inf
+        for slot in range(start, stop):
+            low, high = min(low, points[axis, slot]), max(high, points[axis, slot])
+        box[axis, 0], box[axis, 1] = low, high
+        if high - low > box[widest, 1] - box[widest, 0]:
+            widest = axis
+    return widest
 
 
 @compiled

@@ -7,25 +7,31 @@ from jaxgp.geometry.kdtree import LEAF_SIZE, MAX_DEPTH, KDTree, box_distance, le
 from jaxgp.native import compiled
 
 
-def maxmin_order(tree: KDTree) -> NDArray:
+def maxmin_order(tree: KDTree, gaps: NDArray | None = None) -> NDArray:
     """Order rows so that each is the farthest from all those before it.
 
     The first is the nearest to the centroid, and ties go to the lowest row. The cost
-    is about n log n in a few dimensions.
+    is about n log n in a few dimensions. To continue an ordering of other points, give
+    each row's squared distance to the nearest of them as `gaps`.
     """
+    if gaps is not None:
+        return _farthest_first(
+            *tree, gaps[tree.rows], np.flatnonzero(tree.rows == gaps.argmax())[0]
+        )
     centred = tree.points - tree.points.mean(axis=1, keepdims=True)
     distances = np.einsum("an,an->n", centred, centred)
     central = np.flatnonzero(distances == distances.min())
-    return _farthest_first(*tree, central[np.argmin(tree.rows[central])])
+    return _farthest_first(
+        *tree, np.full(len(tree.rows), np.inf), central[np.argmin(tree.rows[central])]
+    )
 
 
 @compiled
 def _farthest_first(
-    points: NDArray, rows: NDArray, spans: NDArray, boxes: NDArray, chosen: int
+    points: NDArray, rows: NDArray, spans: NDArray, boxes: NDArray, gaps: NDArray, chosen: int
 ) -> NDArray:
     # The tree doubles as the priority queue: each node knows its loneliest point. A new
     # point cannot affect a node whose box is farther away than that point's gap.
-    gaps = np.full(len(rows), np.inf)
     widest_gap = np.full(len(spans), np.inf)
     loneliest = np.empty(len(spans), np.int64)
     order = np.empty(len(rows), np.int32)

@@ -11,7 +11,7 @@ def nearest(tree: KDTree, queries: ArrayLike, count: int) -> NDArray:
     """The `count` rows nearest each query, nearest first; ties go to the lowest row."""
     queries = np.array(queries, dtype=np.float64, order="C")
     limits = np.full(len(queries), len(tree.rows), np.int32)
-    return _search(tree, tree.rows, queries, limits, count)
+    return nearest_ranked_below(tree, tree.rows, queries, limits, count)
 
 
 def nearest_earlier(tree: KDTree, order: NDArray, count: int) -> NDArray:
@@ -22,10 +22,12 @@ def nearest_earlier(tree: KDTree, order: NDArray, count: int) -> NDArray:
     positions = np.empty_like(tree.rows)
     positions[order] = np.arange(len(order))
     ranks = positions[tree.rows]
-    return _search(tree, ranks, np.ascontiguousarray(tree.points.T), ranks, count)
+    return nearest_ranked_below(tree, ranks, np.ascontiguousarray(tree.points.T), ranks, count)
 
 
-def _search(tree: KDTree, ranks: NDArray, queries: NDArray, limits: NDArray, count: int) -> NDArray:
+def nearest_ranked_below(
+    tree: KDTree, ranks: NDArray, queries: NDArray, limits: NDArray, count: int
+) -> NDArray:
     """The nearest rows to each query among the slots ranked below its limit."""
     found = np.empty((len(queries), count), np.int32)
     if not count:

@@ -1,7 +1,48 @@
 """Covariance functions. They combine with `+` and `*`."""
 
-from jaxgp.kernels.base import Kernel, Product, Sum
-from jaxgp.kernels.matern import Matern
-from jaxgp.kernels.stationary import SquaredExponential, Stationary
+from jaxgp.kernels.algebra import Product, Scaled, Select, Sum
+from jaxgp.kernels.base import Kernel
+from jaxgp.kernels.empirical import Empirical
+from jaxgp.kernels.matern import GeneralMatern, Matern, OrnsteinUhlenbeck
+from jaxgp.kernels.nonstationary import Blend, VaryingLengthscale, VaryingVariance
+from jaxgp.kernels.periodic import Cosine, Periodic, RoughPeriodic
+from jaxgp.kernels.processes import BrownianBridge, Ito, Wiener
+from jaxgp.kernels.simple import Constant, Linear, Polynomial, White
+from jaxgp.kernels.stationary import (
+    GammaExponential,
+    RationalQuadratic,
+    SquaredExponential,
+    Stationary,
+)
+from jaxgp.kernels.warping import Anisotropic, Warped
 
-__all__ = ["Kernel", "Matern", "Product", "SquaredExponential", "Stationary", "Sum"]
+__all__ = [
+    "Anisotropic",
+    "Blend",
+    "BrownianBridge",
+    "Constant",
+    "Cosine",
+    "Empirical",
+    "GammaExponential",
+    "GeneralMatern",
+    "Ito",
+    "Kernel",
+    "Linear",
+    "Matern",
+    "OrnsteinUhlenbeck",
+    "Periodic",
+    "Polynomial",
+    "Product",
+    "RationalQuadratic",
+    "RoughPeriodic",
+    "Scaled",
+    "Select",
+    "SquaredExponential",
+    "Stationary",
+    "Sum",
+    "VaryingLengthscale",
+    "VaryingVariance",
+    "Warped",
+    "White",
+    "Wiener",
+]

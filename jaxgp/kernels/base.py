@@ -1,11 +1,7 @@
-"""The kernel contract, and sums and products of kernels."""
+"""The kernel contract."""
 
 import abc
-import dataclasses
-import functools
 import math
-import operator
-from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import equinox as eqx
@@ -17,11 +13,14 @@ from numpy.typing import NDArray
 
 from jaxgp.inputs import as_points, float32_problem, working_dtype
 from jaxgp.linalg.table import Radial
-from jaxgp.parameters import Component, cast, is_float, leaves
+from jaxgp.parameters import Component, cast, is_float
 
 
 class Kernel(Component):
     """A covariance function. Subclass it with fields and one pairwise formula.
+
+    The other methods have defaults that are right for any kernel. Overriding them only
+    makes a kernel faster, or easier to fit.
 
     Example:
         >>> import jax.numpy as jnp
@@ -36,186 +35,131 @@ class Kernel(Component):
         [[1.0, 0.5], [0.5, 1.0]]
     """
 
+    __array_ufunc__ = None  # so that a NumPy number times a kernel is a kernel
+
     @abc.abstractmethod
     def __call__(self, x1: Array, x2: Array) -> Array:
         """The covariance, a scalar, of two points of shape (d,)."""
 
     def matrix(self, X1: Any, X2: Any = None) -> Array:
         """The (n₁, n₂) covariances of the rows of `X1` with those of `X2`, or with themselves."""
-        X1 = as_points(X1, "X1")
-        X2 = X1 if X2 is None else as_points(X2, "X2", X1.shape[1])
-        dtype = working_dtype(X1, X2)
-        if dtype == np.float32 and (problem := float32_problem(X1)):
+        sides = [as_points(X1, "X1")]
+        sides += [] if X2 is None else [as_points(X2, "X2", sides[0].shape[1])]
+        dtype = working_dtype(*sides)
+        if dtype == np.float32 and (problem := float32_problem(sides[0])):
             raise ValueError(problem)
-        return _matrix(cast(self, dtype), jnp.asarray(X1, dtype), jnp.asarray(X2, dtype))
+        for side, name in zip(sides, ("X1", "X2"), strict=False):
+            self.check_domain(side, self.diagonal, name)
+        return _matrix(cast(self, dtype), *(jnp.asarray(side, dtype) for side in sides))
 
     def diagonal(self, X: Any) -> Array:
-        """The (n,) variances at the rows of `X`."""
+        """The (n,) variances at the rows of `X`; NaN outside the kernel's domain."""
         X = as_points(X)
-        kernel = cast(self, dtype := working_dtype(X))
-        variances = jax.vmap(lambda x: kernel(x, x))(jnp.asarray(X, dtype))
-        if variances.shape != (len(X),):
-            raise ValueError(
-                f"{type(self).__name__} must return one number for a pair of points, "
-                f"but returned shape {variances.shape[1:]}."
-            )
-        return variances.astype(dtype)
+        dtype = working_dtype(X)
+        return _diagonal(cast(self, dtype), jnp.asarray(X, dtype))
 
-    def geometry(self, X: Any) -> Any:
-        """Coordinates of the (n, d) points in which the nearest are the most correlated."""
-        return X
+    def embed(self, X: Array) -> tuple["Kernel", Array]:
+        """A simpler kernel, and features of the (n, d) points on which it equals this one.
+
+        Solvers call it so that work on single points is not repeated for every pair.
+        """
+        return self, X
+
+    def geometry(self, X: Array) -> Array | None:
+        """Coordinates of the points in which the nearest are the most correlated, if any."""
+        return None
 
     def radial_terms(self) -> tuple[Radial, ...] | None:
         """The kernel as a sum of smooth radial functions, which a CPU evaluates faster."""
         return None
+
+    def is_rough(self) -> bool:
+        """Whether the kernel itself, whatever its parts, makes functions with no derivative."""
+        return False
 
     def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
         """A starting point for a fit: this total variance, and `reach` times the spread of X.
 
         It sets the fields named `variance` and `lengthscale`.
         """
-        names = {field.name for field in dataclasses.fields(self)}
         spread = np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1.0)
-        kernel = self
-        if "variance" in names:
-            kernel = _fill(kernel, "variance", variance)
-        if "lengthscale" in names:
-            per_input = np.shape(operator.attrgetter("lengthscale")(self)) == spread.shape
-            length = spread * math.sqrt(len(spread)) if per_input else math.hypot(*X.std(axis=0))
-            kernel = _fill(kernel, "lengthscale", reach * (length if np.all(length) else 1.0))
-        return kernel
+        per_input = np.shape(getattr(self, "lengthscale", 1.0)) == spread.shape
+        length = spread * math.sqrt(len(spread)) if per_input else math.hypot(*X.std(axis=0)) or 1.0
+        return self.filled(variance=variance, lengthscale=reach * length)
+
+    def filled(self, **values: Any) -> Self:
+        """The kernel with those of the named parameters that it has filled with these values."""
+        own = {name: getattr(self, name) for name in values if is_float(getattr(self, name, None))}
+        return self.replace(**{k: np.full(np.shape(own[k]), values[k], np.float64) for k in own})
 
     def __str__(self) -> str:
         return type(self).__name__
 
-    def __add__(self, other: "Kernel") -> "Kernel":
-        if not isinstance(other, Kernel):
-            return NotImplemented
-        return Sum((*_parts(self, Sum), *_parts(other, Sum)))
+    def __add__(self, other: Any) -> "Kernel":
+        from jaxgp.kernels.algebra import add
 
-    def __mul__(self, other: "Kernel") -> "Kernel":
-        if not isinstance(other, Kernel):
-            return NotImplemented
-        return Product((*_parts(self, Product), *_parts(other, Product)))
+        return add(self, other)
+
+    def __radd__(self, other: Any) -> "Kernel":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # for `sum`
+
+    def __mul__(self, other: Any) -> "Kernel":
+        from jaxgp.kernels.algebra import multiply
+
+        return multiply(self, other)
+
+    __rmul__ = __mul__
+
+
+class Embedded(Kernel):
+    """A kernel that is defined by `embed`: a simpler kernel on features of each point."""
+
+    @abc.abstractmethod
+    def embed(self, X: Array) -> tuple[Kernel, Array]: ...
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        pair = jnp.stack([as_point(x1), as_point(x2)])
+        self.check_domain(pair, self.diagonal, "the pair")
+        kernel, features = self.embed(pair)
+        return kernel(features[0], features[1])
+
+
+def as_point(x: Any) -> Array:
+    """One point, of shape (d,), from an array, a list or a number."""
+    return jnp.atleast_1d(jnp.asarray(x)) * 1.0
+
+
+def embed(kernel: Kernel, X: Array) -> tuple[Kernel, Array]:
+    """`kernel.embed(X)`, unless a subclass has replaced the formula that it stands for."""
+    latest = next(c for c in type(kernel).__mro__ if {"embed", "__call__"} & set(vars(c)))
+    simpler, features = kernel.embed(X) if "embed" in vars(latest) else (kernel, X)
+    return simpler, features if features.dtype == X.dtype else features.astype(X.dtype)
 
 
 @eqx.filter_jit
-def _matrix(kernel: Kernel, X1: Array, X2: Array) -> Array:
+def neighbor_space(kernel: Kernel, X: Any) -> Array:
+    """The coordinates in which to order the points and to look for neighbours."""
+    simpler, features = embed(kernel, X)
+    coordinates = simpler.geometry(features)
+    return jax.lax.stop_gradient(X if coordinates is None else coordinates)
+
+
+@eqx.filter_jit
+def _matrix(kernel: Kernel, *sides: Array) -> Array:
+    kernel, features = embed(kernel, jnp.concatenate(sides))
+    rows, columns = features[: len(sides[0])], features[len(features) - len(sides[-1]) :]
     # With the inputs on the leading axis, XLA vectorises the formula across pairs.
     row = jax.vmap(kernel, in_axes=(None, 1))
-    return jax.vmap(row, in_axes=(1, None))(X1.T, X2.T).astype(X1.dtype)
+    return jax.vmap(row, in_axes=(1, None))(rows.T, columns.T).astype(features.dtype)
 
 
-def _parts(kernel: Kernel, combination: type) -> tuple[Kernel, ...]:
-    if isinstance(kernel, Sum | Product) and type(kernel) is combination:
-        return kernel.terms if isinstance(kernel, Sum) else kernel.factors
-    return (kernel,)
-
-
-def _fill(kernel: Any, name: str, value: Any) -> Any:
-    select = operator.attrgetter(name)
-    if not is_float(select(kernel)):
-        return kernel
-    return eqx.tree_at(select, kernel, np.full(np.shape(select(kernel)), value, np.float64))
-
-
-def _as_kernels(parts: Iterable[Kernel]) -> tuple[Kernel, ...]:
-    parts = tuple(parts)
-    if not parts or not all(isinstance(part, Kernel) for part in parts):
-        raise TypeError(f"Expected one or more kernels, but got {parts}.")
-    return parts
-
-
-def _combined(combine: Callable[[Array, Array], Array], terms: Iterable[Radial]) -> Radial:
-    """Merge functions of the plain distance into one."""
-    profiles = [term.profile for term in terms]
-    return Radial(lambda s: functools.reduce(combine, (profile(s) for profile in profiles)))
-
-
-def _finest_geometry(parts: tuple[Kernel, ...], X: Any) -> Any:
-    # Side by side, the parts' coordinates are dominated by the one that decays fastest.
-    geometries = [geometry for part in parts if (geometry := part.geometry(X)) is not X]
-    if not geometries:
-        return X
-    on_host = all(isinstance(geometry, np.ndarray) for geometry in geometries)
-    return (np if on_host else jnp).concatenate(geometries, axis=1)
-
-
-class Sum(Kernel):
-    """k(x₁, x₂) = Σ kᵢ(x₁, x₂), usually written `k1 + k2`.
-
-    Example:
-        >>> from jaxgp.kernels import Matern
-        >>> kernel = Matern(variance=2.0) + Matern(nu=0.5)
-        >>> float(kernel(0.0, 0.0)), kernel.terms[1].nu
-        (3.0, 0.5)
-    """
-
-    terms: tuple[Kernel, ...] = eqx.field(converter=_as_kernels)
-
-    def __call__(self, x1: Array, x2: Array) -> Array:
-        return functools.reduce(operator.add, (term(x1, x2) for term in self.terms))
-
-    def __str__(self) -> str:
-        return " + ".join(map(str, self.terms))
-
-    def geometry(self, X: Any) -> Any:
-        return _finest_geometry(self.terms, X)
-
-    def radial_terms(self) -> tuple[Radial, ...] | None:
-        parts = [term.radial_terms() for term in self.terms]
-        if any(part is None for part in parts):
-            return None
-        terms = [term for part in parts for term in part or ()]
-        plain = [term for term in terms if term.features is None]
-        mapped = tuple(term for term in terms if term.features is not None)
-        return (_combined(operator.add, plain), *mapped) if plain else mapped
-
-    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
-        # Equal terms would stay equal, so spread them out, longest where the user had it.
-        longest_first = np.argsort([-_typical_length(term) for term in self.terms], kind="stable")
-        reaches = reach * 4.0 ** ((len(self.terms) - 1) / 2 - np.argsort(longest_first))
-        terms = [
-            term.at_scale(X, variance / len(self.terms), own)
-            for term, own in zip(self.terms, reaches, strict=True)
-        ]
-        return eqx.tree_at(lambda kernel: kernel.terms, self, tuple(terms))
-
-
-def _typical_length(kernel: Kernel) -> float:
-    lengths = [leaf.value for leaf in leaves(kernel) if leaf.path.endswith("lengthscale")]
-    return min((float(np.mean(length)) for length in lengths), default=math.inf)
-
-
-class Product(Kernel):
-    """k(x₁, x₂) = Π kᵢ(x₁, x₂), usually written `k1 * k2`.
-
-    Example:
-        >>> from jaxgp.kernels import Matern
-        >>> kernel = Matern(variance=2.0) * Matern(variance=3.0)
-        >>> float(kernel(0.0, 0.0)), len(kernel.factors)
-        (6.0, 2)
-    """
-
-    factors: tuple[Kernel, ...] = eqx.field(converter=_as_kernels)
-
-    def __call__(self, x1: Array, x2: Array) -> Array:
-        return functools.reduce(operator.mul, (factor(x1, x2) for factor in self.factors))
-
-    def __str__(self) -> str:
-        return " * ".join(f"({k})" if isinstance(k, Sum) else str(k) for k in self.factors)
-
-    def geometry(self, X: Any) -> Any:
-        return _finest_geometry(self.factors, X)
-
-    def radial_terms(self) -> tuple[Radial, ...] | None:
-        parts = [factor.radial_terms() for factor in self.factors]
-        plain = [part[0] for part in parts if part and len(part) == 1 and not part[0].features]
-        return (_combined(operator.mul, plain),) if len(plain) == len(parts) else None
-
-    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
-        factors = [
-            factor.at_scale(X, 1.0 if place else variance, reach * 2**place)
-            for place, factor in enumerate(self.factors)
-        ]
-        return eqx.tree_at(lambda kernel: kernel.factors, self, tuple(factors))
+@eqx.filter_jit
+def _diagonal(kernel: Kernel, X: Array) -> Array:
+    simpler, features = embed(kernel, X)
+    variances = jax.vmap(lambda x: simpler(x, x))(features)
+    if variances.shape != (len(X),):
+        raise ValueError(
+            f"{kernel} must return one number for a pair of points, "
+            f"but returned shape {variances.shape[1:]}."
+        )
+    return variances.astype(X.dtype)

@@ -9,13 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.kernels.bessel import LARGEST_NU, matern_correlation
 from jaxgp.kernels.stationary import Stationary, root
+from jaxgp.parameters import Parameter, between, is_traced
+
+HALF_INTEGERS = 0.5, 1.5, 2.5, 3.5, 4.5  # those with a closed form here
 
 
 class Matern(Stationary):
     """k = variance · 2^(1-ν) / Γ(ν) · x^ν K_ν(x), with x = √(2ν) r.
 
-    The smoothness `nu` is fixed: 0.5, 1.5 or 2.5.
+    The smoothness `nu` is any fixed number in (0, 100]. Functions have ⌈ν⌉ - 1 derivatives.
 
     Example:
         >>> from jaxgp.kernels import Matern
@@ -26,11 +30,55 @@ class Matern(Stationary):
     nu: float = eqx.field(default=1.5, static=True, converter=float)
 
     def __check_init__(self) -> None:
-        if self.nu not in (0.5, 1.5, 2.5):
-            raise ValueError(f"Matern.nu must be 0.5, 1.5 or 2.5, but is {self.nu}.")
+        if not 0 < self.nu <= LARGEST_NU:
+            raise ValueError(
+                f"Matern.nu must be in (0, {LARGEST_NU:g}], but is {self.nu}. "
+                "The limit of large nu is SquaredExponential."
+            )
 
     def correlation(self, r2: Array) -> Array:
-        return _half_integer(int(self.nu), 2 * self.nu * r2)
+        if self.nu in HALF_INTEGERS:
+            return _half_integer(int(self.nu), 2 * self.nu * r2)
+        return matern_correlation(jnp.asarray(self.nu, r2.dtype), self.nu * r2 / 2)
+
+    def is_rough(self) -> bool:
+        return self.nu <= 1
+
+
+class OrnsteinUhlenbeck(Matern):
+    """k = variance · exp(-r): the exponential kernel, which is Matérn 1/2.
+
+    Example:
+        >>> from jaxgp.kernels import OrnsteinUhlenbeck
+        >>> round(float(OrnsteinUhlenbeck()(0.0, 1.0)), 4)
+        0.3679
+    """
+
+    nu: float = eqx.field(default=0.5, static=True, init=False)
+
+
+class GeneralMatern(Stationary):
+    """The kernel of `Matern`, with the smoothness `nu` a parameter that is learned.
+
+    Example:
+        >>> import jax
+        >>> from jaxgp.kernels import GeneralMatern
+        >>> slopes = jax.grad(lambda kernel: kernel(0.0, 1.0))(GeneralMatern(nu=1.5))
+        >>> round(float(slopes.nu), 4)
+        0.0612
+    """
+
+    nu: Parameter = between(0.0, LARGEST_NU, default=1.5)
+
+    def __check_init__(self) -> None:
+        if jnp.ndim(self.nu):
+            raise ValueError(f"GeneralMatern takes one nu, but got shape {jnp.shape(self.nu)}.")
+
+    def correlation(self, r2: Array) -> Array:
+        return matern_correlation(jnp.asarray(self.nu, r2.dtype), self.nu * r2 / 2)
+
+    def is_rough(self) -> bool:
+        return not is_traced(self.nu) and bool(self.nu <= 1)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel
 from jaxgp.linalg.table import Radial
-from jaxgp.parameters import Parameter, positive
+from jaxgp.parameters import Parameter, between, positive
 
 _MOST_UNROLLED = 24
 
@@ -18,6 +18,11 @@ _MOST_UNROLLED = 24
 def root(square: Array) -> Array:
     """The square root, with a derivative of zero at zero instead of an infinite one."""
     return jnp.where(square == 0, 0.0, jnp.sqrt(jnp.where(square == 0, 1.0, square)))
+
+
+def power(base: Array, exponent: Any) -> Array:
+    """base^exponent for a positive exponent, with derivatives of zero at zero."""
+    return jnp.where(base == 0, 0.0, jnp.exp(exponent * jnp.log(jnp.where(base == 0, 1.0, base))))
 
 
 def per_input(values: Any, inputs: int, name: str = "lengthscales") -> Any:
@@ -29,9 +34,9 @@ def per_input(values: Any, inputs: int, name: str = "lengthscales") -> Any:
     return values
 
 
-def scaled(X: Any, lengthscale: Any) -> Any:
+def scaled(X: Any, lengthscale: Any, name: str = "lengthscales") -> Any:
     """(n, d) points in units of the lengthscale."""
-    return X / per_input(lengthscale, X.shape[1]).reshape(1, -1)
+    return X / per_input(lengthscale, X.shape[1], name).reshape(1, -1)
 
 
 def squared_distance(x1: Any, x2: Any, lengthscale: Any = 1.0) -> Array:
@@ -69,7 +74,7 @@ class Stationary(Kernel):
     def __call__(self, x1: Array, x2: Array) -> Array:
         return self.variance * self.correlation(squared_distance(x1, x2, self.lengthscale))
 
-    def geometry(self, X: Any) -> Any:
+    def geometry(self, X: Array) -> Array:
         return scaled(X - X[:1], self.lengthscale)
 
     def radial_terms(self) -> tuple[Radial, ...] | None:
@@ -98,3 +103,36 @@ class SquaredExponential(Stationary):
 
     def correlation(self, r2: Array) -> Array:
         return jnp.exp(-0.5 * r2)
+
+
+class RationalQuadratic(Stationary):
+    """k = variance · (1 + r² / (2 alpha))^(-alpha): squared exponentials of many lengthscales.
+
+    Example:
+        >>> from jaxgp.kernels import RationalQuadratic
+        >>> round(float(RationalQuadratic(alpha=0.5)(0.0, 1.0)), 4)
+        0.7071
+    """
+
+    alpha: Parameter = positive(1.0)
+
+    def correlation(self, r2: Array) -> Array:
+        return jnp.exp(-self.alpha * jnp.log1p(r2 / (2 * self.alpha)))
+
+
+class GammaExponential(Stationary):
+    """k = variance · exp(-r^gamma), with 0 < gamma ≤ 2.
+
+    Example:
+        >>> from jaxgp.kernels import GammaExponential
+        >>> round(float(GammaExponential(gamma=0.5)(0.0, 4.0)), 4)
+        0.1353
+    """
+
+    gamma: Parameter = between(0.0, 2.0, default=1.0)
+
+    def correlation(self, r2: Array) -> Array:
+        return jnp.exp(-power(r2, self.gamma / 2))
+
+    def is_rough(self) -> bool:
+        return True

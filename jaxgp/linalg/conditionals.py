@@ -10,34 +10,51 @@ from jax import Array
 from jaxgp.linalg import sets as definition
 from jaxgp.linalg.cpu import lowering
 from jaxgp.linalg.platforms import with_cpu_lowering
-from jaxgp.linalg.sets import System, normal_log_density
-
-_whiten = with_cpu_lowering(definition.whiten, lowering.whiten)
-_log_density_and_gradient = with_cpu_lowering(
-    definition.log_density_and_gradient, lowering.log_density_and_gradient
-)
+from jaxgp.linalg.sets import WEIGHTS, Covariance, System, normal_log_density
 
 
-def whiten(system: System, sets: Array) -> tuple[Array, Array]:
-    """Each target's conditional standard deviation (sets,) and residuals (sets, columns).
+def _pull_weights_back(active: Any, frozen: Any, cotangent: Array) -> Any:
+    return _backward(active[0], *frozen, cotangent)[1]
+
+
+_forward = with_cpu_lowering(definition.forward, lowering.forward)
+_backward = with_cpu_lowering(definition.backward, lowering.backward)
+_weights = with_cpu_lowering(definition.forward, lowering.forward, _pull_weights_back)
+
+
+def regress(
+    covariance: Covariance, points: Array, diagonal: Array, sets: Array
+) -> tuple[Array, Array]:
+    """Each set's last member, given the others: (sets, m) weights and (sets,) deviations."""
+    result = _weights(
+        System(covariance, points, diagonal, jnp.zeros_like(diagonal)[:, None]), sets, WEIGHTS
+    )
+    return result[:, :-1], result[:, -1]
+
+
+def whiten(system: System, sets: Array, targets: int = 1) -> tuple[Array, Array]:
+    """Each target's conditional standard deviation, and its (targets, columns) residuals.
 
     The residuals are the target's values less their conditional means, over that deviation.
+    An absent target has a deviation of 1 and residuals of 0.
     """
-    result = _whiten(system, sets)
+    result = _forward(system, sets, targets).reshape(len(sets) * targets, -1)
     return result[:, 0], result[:, 1:]
 
 
 @eqx.filter_custom_jvp
-def log_density(system: System, sets: Array) -> Array:
-    """The sum over sets of log p(target | other members), for one column of values."""
-    deviations, whitened = whiten(system, sets)
-    return jnp.sum(normal_log_density(deviations, whitened[:, 0]))
+def log_density(system: System, sets: Array, *, targets: int) -> Array:
+    """The sum of log p(target | earlier members), for one column of values."""
+    deviations, whitened = whiten(system, sets, targets)
+    present = sets[:, -targets:].ravel() >= 0
+    return jnp.sum(jnp.where(present, normal_log_density(deviations, whitened[:, 0]), 0.0))
 
 
 @log_density.def_jvp
-def _one_pass_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _one_pass_derivative(primals: Any, tangents: Any, *, targets: int) -> tuple[Array, Array]:
     (system, sets), (direction, _) = primals, tangents
     perturbed = jax.tree.map(lambda _, tangent: tangent is not None, system, direction)
-    value, gradient = _log_density_and_gradient(*eqx.partition(system, perturbed), sets)
+    no_seeds = jnp.zeros((len(sets), 0), system.values.dtype)
+    value, gradient = _backward(*eqx.partition(system, perturbed), sets, targets, no_seeds)
     products = jax.tree.map(lambda a, b: jnp.sum(a * b).astype(value.dtype), gradient, direction)
     return value, sum(jax.tree.leaves(products), jnp.zeros_like(value))

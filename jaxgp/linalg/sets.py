@@ -1,10 +1,12 @@
 """One small Cholesky factorisation per conditioning set, in plain JAX.
 
 This is the definition: it runs on accelerators and gives every higher derivative.
-A row of `sets` lists the members of one set, with the target last and -1 for absent
-members. Sets are processed in chunks, so memory does not grow with their number.
+A row of `sets` lists the members of one set, with -1 for absent ones. The last `targets`
+members each condition on all the members before them. Sets are processed in chunks, so
+working memory does not grow with their number.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +17,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxgp.linalg.semidefinite import matmul
 from jaxgp.linalg.table import Radial
 
 LOG_TWO_PI = math.log(2 * math.pi)
+WEIGHTS = 0  # in place of a number of targets: ask for the last member's regression weights
 
 
 class Covariance(Protocol):
@@ -44,69 +48,114 @@ class System(NamedTuple):
         return System(self.covariance, *rows)
 
 
-ChunkFunction = Callable[[System, Array], Array]
-
-
-def map_chunks(function: ChunkFunction, system: System, sets: Array, chunk: int) -> Array:
+def map_chunks(function: Callable[..., Array], system: System, sets: Array, chunk: int) -> Array:
     """Apply `function(gathered system, members)` to chunks of sets, and join the results."""
     step = jax.checkpoint(
         lambda members: function(system.take(members), members), prevent_cse=False
     )
-    results = jax.lax.map(step, _chunks(sets, chunk))
+    results = jax.lax.map(step, _chunks(sets, chunk, -1))
     return results.reshape(-1, *results.shape[2:])[: len(sets)]
 
 
 def sum_chunks(
-    function: ChunkFunction, active: System, frozen: System, sets: Array, chunk: int
+    function: Callable[..., Array],
+    active: System,
+    frozen: System,
+    sets: Array,
+    seeds: Array,
+    chunk: int,
 ) -> tuple[Array, System]:
-    """Sum a scalar function over chunks, with its gradient in `active`, in one pass."""
+    """Sum `function(gathered system, members, seeds)`, with its gradient in `active`."""
 
-    def step(totals: tuple[Array, System], members: Array) -> tuple[tuple[Array, System], None]:
-        total, gradient = totals
+    def step(totals: tuple[Array, System], inputs: Any) -> tuple[tuple[Array, System], None]:
+        (total, gradient), members = totals, inputs[0]
         others = frozen.take(members)
-        value, local = jax.value_and_grad(lambda own: function(eqx.combine(own, others), members))(
-            active.take(members)
-        )
+        both = jax.value_and_grad(lambda own: function(eqx.combine(own, others), *inputs))
+        value, local = both(active.take(members))
         covariance = jax.tree.map(jnp.add, gradient.covariance, local.covariance)
         rows = jax.tree.map(
-            lambda whole, part: whole.at[members].add(
-                part, mode="drop", wrap_negative_indices=False
-            ),
-            gradient[1:],
-            local[1:],
+            lambda whole, part: scatter_add(whole, members, part), gradient[1:], local[1:]
         )
         return (total + value, System(covariance, *rows)), None
 
-    zero = jnp.zeros((), eqx.combine(active, frozen).points.dtype)
-    start = zero, jax.tree.map(jnp.zeros_like, active)
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, _chunks(sets, chunk))[0]
+    start = jnp.zeros((), seeds.dtype), jax.tree.map(jnp.zeros_like, active)
+    inputs = _chunks(sets, chunk, -1), _chunks(seeds, chunk, 0)
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, inputs)[0]
 
 
-def _chunks(sets: Array, chunk: int) -> Array:
-    padded = jnp.pad(sets, ((0, -len(sets) % chunk), (0, 0)), constant_values=-1)
-    return padded.reshape(-1, chunk, sets.shape[1])
+def scatter_add(whole: Array, index: Any, part: Array) -> Array:
+    """`whole[index] += part`, where an index of -1 adds nothing."""
+    return whole.at[index].add(part, mode="drop", wrap_negative_indices=False)
 
 
-def whiten(system: System, sets: Array) -> Array:
-    """Per set, the target's conditional standard deviation, then its whitened values."""
+def _chunks(rows: Array, chunk: int, filler: int) -> Array:
+    padded = jnp.pad(rows, ((0, -len(rows) % chunk), (0, 0)), constant_values=filler)
+    return padded.reshape(len(padded) // chunk, chunk, rows.shape[1])
+
+
+def forward(system: System, sets: Array, targets: int) -> Array:
+    """A row for each set.
+
+    It holds, target by target, the conditional standard deviation and the whitened values.
+    For `WEIGHTS` it holds the last member's weights on the others, then that deviation.
+    """
 
     def one_set(local: System, members: Array) -> Array:
-        factor, whitened = _factorise(*_dense(local, members))
-        return jnp.append(factor[-1, -1], whitened[-1])
+        matrix, values = _dense(local, members)
+        if targets == WEIGHTS:
+            return _weights(matrix)
+        factor, whitened = _factorise(matrix, values)
+        return jnp.column_stack([jnp.diag(factor), whitened])[-targets:].ravel()
 
     return map_chunks(_each_set(one_set), system, sets, _chunk_size(sets))
 
 
-def log_density_and_gradient(active: System, frozen: System, sets: Array) -> tuple[Array, System]:
-    """The sum of log p(target | other members), and its gradient in `active`."""
+def backward(
+    active: System, frozen: System, sets: Array, targets: int, seeds: Array
+) -> tuple[Array, System]:
+    """The sum of log p(target | earlier members), and its gradient in `active`.
 
-    def one_set(local: System, members: Array) -> Array:
-        return jnp.where(members[-1] >= 0, _last_log_density(*_dense(local, members)), 0.0)
+    For `WEIGHTS` the sum is that of `seeds * forward(...)`; otherwise `seeds` has no columns.
+    """
 
-    def chunk_total(local: System, members: Array) -> Array:
-        return _each_set(one_set)(local, members).sum()
+    def one_set(local: System, members: Array, seed: Array) -> Array:
+        matrix, values = _dense(local, members)
+        if targets == WEIGHTS:
+            return jnp.sum(seed * _weights(matrix))
+        absent = jnp.sum(members[-targets:] < 0, dtype=matrix.dtype)
+        return _log_density(targets, matrix, values) + 0.5 * LOG_TWO_PI * absent
 
-    return sum_chunks(chunk_total, active, frozen, sets, _chunk_size(sets))
+    def chunk_total(*inputs: Any) -> Array:
+        return _each_set(one_set)(*inputs).sum()
+
+    return sum_chunks(chunk_total, active, frozen, sets, seeds, _chunk_size(sets))
+
+
+def information(
+    system_at: Callable[[Array], System], theta: Array, sets: Array, targets: int
+) -> Array:
+    """The (p, p) Fisher information of the summed log density, in one pass (Guinness 2021)."""
+    arrays, static = eqx.partition(system_at(theta), eqx.is_inexact_array)
+    slopes = jax.vmap(
+        lambda direction: jax.jvp(
+            lambda theta: eqx.filter(system_at(theta), eqx.is_inexact_array), (theta,), (direction,)
+        )[1]
+    )(jnp.eye(len(theta), dtype=theta.dtype))
+
+    def one_set(members: Array) -> Array:
+        def matrix_of(local: System) -> Array:
+            return _dense(eqx.combine(local, static), members)[0]
+
+        matrix, derivative = jax.linearize(matrix_of, arrays.take(members))
+        changes = jax.vmap(lambda slope: derivative(slope.take(members)))(slopes)
+        factor, last = jnp.linalg.cholesky(matrix), _last_columns(matrix, targets)
+        pushed = matmul(changes, _solve_transposed(factor, last))
+        a = jax.vmap(functools.partial(solve_triangular, factor, lower=True))(pushed)
+        weighted = a * (jnp.cumsum(last[::-1], axis=0)[::-1] - last / 2)[None]
+        return matmul(a.reshape(len(a), -1), weighted.reshape(len(a), -1).T)
+
+    chunks = _chunks(sets, max(1, _chunk_size(sets) // len(theta)), -1)
+    return jax.lax.map(lambda chunk: jax.vmap(one_set)(chunk).sum(axis=0), chunks).sum(axis=0)
 
 
 def _chunk_size(sets: Array) -> int:
@@ -116,10 +165,10 @@ def _chunk_size(sets: Array) -> int:
     return -(-len(sets) // chunks)
 
 
-def _each_set(function: ChunkFunction) -> ChunkFunction:
-    def mapped(local: System, members: Array) -> Array:
-        return jax.vmap(lambda rows, own: function(System(local.covariance, *rows), own))(
-            local[1:], members
+def _each_set(function: Callable[..., Array]) -> Callable[..., Array]:
+    def mapped(local: System, *others: Array) -> Array:
+        return jax.vmap(lambda rows, *own: function(System(local.covariance, *rows), *own))(
+            local[1:], *others
         )
 
     return mapped
@@ -140,24 +189,55 @@ def _factorise(matrix: Array, values: Array) -> tuple[Array, Array]:
     return factor, solve_triangular(factor, values, lower=True)
 
 
+def _solve_transposed(factor: Array, right: Array) -> Array:
+    return solve_triangular(factor, right, lower=True, trans="T")
+
+
+def _last_columns(matrix: Array, count: int) -> Array:
+    return jnp.eye(len(matrix), count, k=count - len(matrix), dtype=matrix.dtype)
+
+
 def normal_log_density(deviation: Array, whitened: Array) -> Array:
     """Log N(x; μ, σ²) from σ and (x - μ) / σ."""
     return -jnp.log(deviation) - 0.5 * (whitened**2 + LOG_TWO_PI)
 
 
+def _targets_total(targets: int, factor: Array, whitened: Array) -> Array:
+    return normal_log_density(jnp.diag(factor), whitened[:, 0])[-targets:].sum()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _log_density(targets: int, matrix: Array, values: Array) -> Array:
+    return _targets_total(targets, *_factorise(matrix, values))
+
+
+@_log_density.defjvp
+def _low_rank_derivative(targets: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Triangular solves replace differentiating the factorisation (Guinness 2021).
+    factor, w = _factorise(*primals)
+    last = _last_columns(factor, targets)
+    own = jnp.sum(last, axis=1, keepdims=True)
+    solved = _solve_transposed(factor, jnp.hstack([last, own * w, (2 - own) * w]))
+    u, shift, middle = solved[:, :-2], solved[:, -2:-1], solved[:, -1:]
+    change = jnp.sum((shift * middle.T - matmul(u, u.T)) * tangents[0]) / 2
+    return _targets_total(targets, factor, w), change - jnp.sum(shift * tangents[1])
+
+
+def _regression(matrix: Array) -> tuple[Array, Array]:
+    factor = jnp.linalg.cholesky(matrix)
+    return factor, factor[-1, -1] * _solve_transposed(factor, _last_columns(matrix, 1))[:, 0]
+
+
 @jax.custom_jvp
-def _last_log_density(matrix: Array, values: Array) -> Array:
-    factor, whitened = _factorise(matrix, values)
-    return normal_log_density(factor[-1, -1], whitened[-1, 0])
+def _weights(matrix: Array) -> Array:
+    factor, contrast = _regression(matrix)
+    return jnp.append(-contrast[:-1], factor[-1, -1])
 
 
-@_last_log_density.defjvp
+@_weights.defjvp
 def _rank_one_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # Two triangular solves replace differentiating the factorisation (Guinness 2021).
-    factor, whitened = _factorise(*primals)
-    w = whitened[:, 0]
-    last = jnp.zeros_like(w).at[-1].set(1.0)
-    sides = jnp.column_stack([last, w[-1] * w - 0.5 * (1 + w[-1] ** 2) * last])
-    u, v = solve_triangular(factor, sides, lower=True, trans="T").T
-    change = jnp.sum(jnp.outer(u, v) * tangents[0]) - w[-1] * jnp.sum(u * tangents[1][:, 0])
-    return normal_log_density(factor[-1, -1], w[-1]), change
+    factor, contrast = _regression(*primals)
+    pushed = jnp.sum(tangents[0] * contrast[None], axis=1)
+    whitened = solve_triangular(factor, pushed, lower=True)
+    weights = _solve_transposed(factor, whitened * (jnp.arange(len(factor)) < len(factor) - 1))
+    return _weights(*primals), jnp.append(weights[:-1], whitened[-1] / 2)

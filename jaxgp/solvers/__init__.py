@@ -2,6 +2,19 @@
 
 from jaxgp.solvers.base import Conditioned, Plan, Prior, Solver
 from jaxgp.solvers.exact import Exact
-from jaxgp.solvers.vecchia import Vecchia
+from jaxgp.solvers.kalman import Kalman
+from jaxgp.solvers.target import Target
+from jaxgp.solvers.vecchia import MRA, Factor, Vecchia
 
-__all__ = ["Conditioned", "Exact", "Plan", "Prior", "Solver", "Vecchia"]
+__all__ = [
+    "MRA",
+    "Conditioned",
+    "Exact",
+    "Factor",
+    "Kalman",
+    "Plan",
+    "Prior",
+    "Solver",
+    "Target",
+    "Vecchia",
+]

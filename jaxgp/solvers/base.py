@@ -7,16 +7,18 @@ and likelihoods are handled above: a Laplace step is a `Prior` with pseudo-noise
 """
 
 import abc
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.inputs import as_points, float32_problem
 from jaxgp.kernels import Kernel
+from jaxgp.linalg.semidefinite import matmul, rounding_level
+from jaxgp.means import Mean
+from jaxgp.solvers.target import Target
 
 
 class Prior(NamedTuple):
@@ -30,15 +32,34 @@ class Prior(NamedTuple):
 def noise_floor(variances: Any, size: int) -> Any:
     """The least noise with which a (size, size) covariance matrix factorises reliably."""
     level = variances.clip(min=variances.mean())
-    return 8 * math.sqrt(size) * float(jnp.finfo(variances.dtype).eps) * level
+    return rounding_level(variances.dtype, size) * level
 
 
 class Conditioned(eqx.Module):
-    """The latent function given the data, as a solver represents it."""
+    """The latent function given c columns of data, as a solver represents it."""
 
     @abc.abstractmethod
-    def marginals(self, X_new: Any) -> tuple[Array, Array]:
-        """The (k,) means and variances at (k, d) points, in bounded working memory."""
+    def marginals(self, X_new: Any, target: Target) -> tuple[Array, Array]:
+        """The (k, c) means and (k,) variances at (k, d) points, in bounded working memory."""
+
+    @abc.abstractmethod
+    def draws(self, key: Array, X_new: Array, count: int) -> Array:
+        """(count, k) joint draws, given the first column."""
+
+    @abc.abstractmethod
+    def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
+        """The (k, c) means, and the (r, r) covariance of an (r, k) matrix times the values."""
+
+    def at_sites(self) -> tuple[Array, Array] | None:
+        """The marginals at the training sites, where the solver has a posterior of its own."""
+        return None
+
+    def as_functions(self) -> tuple[Mean, Kernel]:
+        """The posterior's mean and covariance functions. Only dense solvers have them."""
+        raise ValueError(
+            "The full posterior covariance needs jg.Exact(). "
+            "With this solver, use `sample` or `combination`."
+        )
 
 
 class Sites(NamedTuple):
@@ -67,13 +88,25 @@ class Plan(eqx.Module):
         """columnsᵀ Σ⁻¹ columns for an (n, p) array, where Σ is the covariance of y."""
 
     @abc.abstractmethod
-    def condition(self, prior: Prior, residual: Array) -> Conditioned:
-        """The latent function given y = residual."""
+    def condition(self, prior: Prior, columns: Array) -> Conditioned:
+        """The latent function given that y is each of the (n, c) columns."""
+
+    def information(self, prior_at: Callable[[Array], Prior], theta: Array) -> Array:
+        """The (p, p) Fisher information in the parameters of the covariance."""
+        raise ValueError("Fisher information needs jg.Exact(), jg.Vecchia() or jg.MRA().")
+
+    @abc.abstractmethod
+    def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
+        """(count, n) draws of the latent function from the prior."""
+
+    def noise(self, prior: Prior) -> Array:
+        """The (n,) noise variances, raised to their floor."""
+        floor = noise_floor(prior.kernel.diagonal(prior.X), self.factor_size)
+        return jnp.maximum(prior.noise, floor)
 
     def diagonal(self, prior: Prior) -> Array:
-        """The (n,) variances of y, with the noise raised to its floor."""
-        variances = prior.kernel.diagonal(prior.X)
-        return variances + jnp.maximum(prior.noise, noise_floor(variances, self.factor_size))
+        """The (n,) variances of y."""
+        return prior.kernel.diagonal(prior.X) + self.noise(prior)
 
 
 class Solver(eqx.Module):
@@ -96,4 +129,4 @@ class Solver(eqx.Module):
 
 def cross_products(columns: Array) -> Array:
     """columnsᵀ columns, in full precision on every device."""
-    return jnp.matmul(columns.T, columns, precision=jax.lax.Precision.HIGHEST)
+    return matmul(columns.T, columns)

@@ -1,5 +1,7 @@
 """The exact solver: one dense Cholesky factorisation."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,9 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxgp.gaussian import Gaussian
 from jaxgp.kernels import Kernel
+from jaxgp.kernels.base import Embedded, as_point, embed
 from jaxgp.linalg import dense
+from jaxgp.linalg.semidefinite import matmul
+from jaxgp.means import Mean
 from jaxgp.solvers.base import Conditioned, Plan, Prior, Sites, Solver, cross_products
+from jaxgp.solvers.target import Target
 
 _MATRICES_FOR_A_GRADIENT = 6
 _ENTRIES_PER_CHUNK = 2**22
@@ -56,12 +63,26 @@ class ExactPlan(Plan):
         return dense.log_density(self._covariance(prior), residual)
 
     def gram(self, prior: Prior, columns: Array) -> Array:
-        factor = jnp.linalg.cholesky(self._covariance(prior))
+        factor = dense.cholesky(self._covariance(prior))
         return cross_products(solve_triangular(factor, columns, lower=True))
 
-    def condition(self, prior: Prior, residual: Array) -> Conditioned:
-        factor = jnp.linalg.cholesky(self._covariance(prior))
-        return ExactConditioned(prior, factor, solve_triangular(factor, residual, lower=True))
+    def condition(self, prior: Prior, columns: Array) -> Conditioned:
+        factor = dense.cholesky(self._covariance(prior))
+        return ExactConditioned(prior, factor, solve_triangular(factor, columns, lower=True))
+
+    def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
+        return Gaussian.derived(jnp.zeros_like(X[:, 0]), kernel.matrix(X)).sample(key, count)
+
+    def information(self, prior_at: Callable[[Array], Prior], theta: Array) -> Array:
+        covariance, derivative = jax.linearize(
+            lambda theta: self._covariance(prior_at(theta)), theta
+        )
+        whiten = functools.partial(solve_triangular, dense.cholesky(covariance), lower=True)
+        changes = jax.lax.map(
+            lambda e: whiten(whiten(derivative(e)).T).ravel(),
+            jnp.eye(len(theta), dtype=theta.dtype),
+        )
+        return cross_products(changes.T) / 2
 
     def _covariance(self, prior: Prior) -> Array:
         on_diagonal = jnp.eye(len(prior.X), dtype=bool)
@@ -69,20 +90,97 @@ class ExactPlan(Plan):
 
 
 class ExactConditioned(Conditioned):
-    """The Cholesky factor L of the data's covariance, and L⁻¹ residual."""
+    """The Cholesky factor L of the data's covariance, and L⁻¹ times the data."""
 
     prior: Prior
     factor: Array
     whitened: Array
 
     @eqx.filter_jit
-    def marginals(self, X_new: Any) -> tuple[Array, Array]:
-        kernel, X, _ = self.prior
+    def marginals(self, X_new: Any, target: Target) -> tuple[Array, Array]:
+        kernel, X, X_new = target.joint(self.prior.kernel, self.prior.X, X_new)
+        kernel, features = embed(kernel, jnp.concatenate([X, X_new]))
+        old, new = features[: len(X)], features[len(X) :]
 
         def at(x: Array) -> tuple[Array, Array]:
-            loadings = solve_triangular(self.factor, kernel.matrix(x[None], X)[0], lower=True)
-            return jnp.sum(loadings * self.whitened), jnp.sum(loadings**2)
+            loadings = self.loadings(jax.vmap(kernel, (None, 1))(x, old.T))
+            return matmul(loadings, self.whitened), kernel(x, x) - jnp.sum(loadings**2)
 
-        chunk = min(len(X_new), 1 << (_ENTRIES_PER_CHUNK // len(X)).bit_length())
-        mean, explained = jax.lax.map(at, X_new, batch_size=chunk)
-        return mean, kernel.diagonal(X_new) - explained
+        return jax.lax.map(
+            at, new, batch_size=min(len(new), 1 << (_ENTRIES_PER_CHUNK // len(X)).bit_length())
+        )
+
+    def draws(self, key: Array, X_new: Array, count: int) -> Array:
+        Exact().plan(X_new)  # refuses too many points
+        return self._draws(key, X_new, count)
+
+    @eqx.filter_jit
+    def _draws(self, key: Array, X_new: Array, count: int) -> Array:
+        mean, kernel = self.as_functions()
+        return Gaussian.derived(mean.vector(X_new), kernel.matrix(X_new)).sample(key, count)
+
+    @eqx.filter_jit
+    def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
+        kernel, X, _ = self.prior
+
+        def weighted(points: Array) -> Array:
+            """k(points, X_new) matrixᵀ, without the whole of k at once."""
+            chunk = max(1, min(len(points), _ENTRIES_PER_CHUNK // len(X_new)))
+            return jax.lax.map(
+                lambda x: matmul(matrix, kernel.matrix(x[None], X_new)[0]), points, batch_size=chunk
+            )
+
+        covariance = matmul(matrix, weighted(X_new)) - cross_products(self.loadings(weighted(X)))
+        return self.marginals(X_new, Target())[0], covariance
+
+    def as_functions(self) -> tuple[Mean, Kernel]:
+        return PosteriorMean(self), PosteriorKernel(self)
+
+    def loadings(self, cross: Array) -> Array:
+        """L⁻¹ k(X, x), from k(X, x)."""
+        return solve_triangular(self.factor, cross.astype(self.factor.dtype), lower=True)
+
+
+class PosteriorMean(Mean):
+    """m(x) = k(x, X) Σ⁻¹ residual."""
+
+    data: ExactConditioned
+
+    def __call__(self, x: Array) -> Array:
+        kernel, X, _ = self.data.prior
+        weights = solve_triangular(
+            self.data.factor, self.data.whitened[:, 0], lower=True, trans="T"
+        )
+        return jnp.sum(jax.vmap(kernel, (None, 0))(as_point(x), X) * weights)
+
+
+class PosteriorKernel(Embedded):
+    """k(x₁, x₂) - k(x₁, X) Σ⁻¹ k(X, x₂)."""
+
+    data: ExactConditioned
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        kernel, sites, _ = self.data.prior
+        simpler, features = embed(kernel, X)
+        loadings = self.data.loadings(kernel.matrix(sites, X)).T
+        return _LessExplained(simpler, features.shape[1]), jnp.hstack([features, loadings])
+
+    def known_fields(self) -> tuple[str, ...]:
+        return ("data",)
+
+    def __str__(self) -> str:
+        return f"Posterior({self.data.prior.kernel})"
+
+
+class _LessExplained(Kernel):
+    """Its points are a kernel's features, then their loadings on the data."""
+
+    kernel: Kernel
+    width: int = eqx.field(static=True)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        k = self.width
+        return self.kernel(x1[:k], x2[:k]) - matmul(x1[k:], x2[k:])
+
+    def geometry(self, X: Array) -> Array | None:
+        return self.kernel.geometry(X[:, : self.width])

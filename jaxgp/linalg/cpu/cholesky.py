@@ -1,23 +1,19 @@
-"""Cholesky factorisation of eight small matrices at once, and its rank-one cotangent.
+"""Cholesky factorisation of eight small matrices at once, and solves with their factors.
 
 A *system* is a lower triangle of `size` rows, followed by one row per right-hand
 side. Entry (i, j) is vector `i * row_stride(size) + j`.
 """
 
-import math
-
 from numpy.typing import NDArray
 
-from jaxgp.linalg.cpu.lanes import LANES, accumulate, load, splat, sqrt, store, vectors
+from jaxgp.linalg.cpu.lanes import LANES, load, splat, sqrt, store, vectors
 from jaxgp.native import compiled
-
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 @compiled
 def row_stride(size: int) -> int:
-    """Odd, so that rows do not share cache sets, with room for a spare column."""
-    return (size + 1) | 1
+    """Odd, so that rows do not share cache sets, with room for spare columns."""
+    return (size + 3) | 1
 
 
 @compiled
@@ -72,47 +68,37 @@ def factorise(system: NDArray, size: int, columns: int) -> None:
 
 
 @compiled
-def last_log_density(system: NDArray, members: NDArray) -> float:
-    """Sum over the lanes of log p(last member | the others), from a factorised system."""
-    last = len(members) - 1
-    stride = row_stride(last + 1)
-    total = 0.0
-    for lane in range(LANES):
-        if members[last, lane] >= 0:
-            whitened = system[(last + 1) * stride + last, lane]
-            total -= math.log(system[last * stride + last, lane]) + 0.5 * whitened * whitened
-            total -= _LOG_ROOT_TWO_PI
-    return total
+def solve_transposed(system: NDArray, size: int, sides: NDArray, count: int) -> None:
+    """Overwrite the first `count` rows of `sides`, taken four at a time, with L⁻ᵀ times them."""
+    stride = row_stride(size)
+    for first in range(0, count, 4):
+        a = first * stride
+        b, c, d = a + stride, a + 2 * stride, a + 3 * stride
+        for i in range(size - 1, -1, -1):
+            ai, bi = load(sides, a + i), load(sides, b + i)
+            ci, di = load(sides, c + i), load(sides, d + i)
+            for k in range(size - 1, i, -1):
+                entry = load(system, k * stride + i)
+                ai, bi = ai - entry * load(sides, a + k), bi - entry * load(sides, b + k)
+                ci, di = ci - entry * load(sides, c + k), di - entry * load(sides, d + k)
+            scale = 1.0 / load(system, i * stride + i)
+            for row, value in ((a, ai), (b, bi), (c, ci), (d, di)):
+                store(sides, row + i, value * scale)
 
 
 @compiled
-def pull_back(system: NDArray, size: int, pairs: NDArray, own: NDArray) -> None:
-    """Differentiate `last_log_density` in the unfactorised system.
-
-    With w = L⁻¹r and k the last member, the covariance's cotangent is u vᵀ, where
-    u = L⁻ᵀe_k and v = L⁻ᵀ(w_k w - (1 + w_k²) e_k / 2), and that of r is -w_k u.
-    `pairs` gets the strict lower triangle, row by row. `own` gets the diagonal in its
-    first `size` vectors and the right-hand side in the next `size`.
-    """
-    stride, last = row_stride(size), size - 1
-    whitened = load(system, size * stride + last)
-    u, v = 0, size  # both are built in `own`
-    for k in range(size):
-        store(own, u + k, splat(1.0 if k == last else 0.0))
-        store(own, v + k, whitened * load(system, size * stride + k))
-    accumulate(own, v + last, -0.5 * (1.0 + whitened * whitened))
-    for i in range(last, -1, -1):
-        scale = 1.0 / load(system, i * stride + i)
-        ui, vi = load(own, u + i) * scale, load(own, v + i) * scale
-        store(own, u + i, ui)
-        store(own, v + i, vi)
-        for j in range(i):
-            entry = load(system, i * stride + j)
-            store(own, u + j, load(own, u + j) - entry * ui)
-            store(own, v + j, load(own, v + j) - entry * vi)
-    for i in range(last, -1, -1):
-        ui, vi = load(own, u + i), load(own, v + i)
-        for j in range(i):
-            store(pairs, i * (i - 1) // 2 + j, ui * load(own, v + j) + vi * load(own, u + j))
-        store(own, i, ui * vi)
-        store(own, size + i, -1.0 * whitened * ui)
+def outer_products(system: NDArray, size: int, left: NDArray, right: NDArray, count: int) -> None:
+    """Overwrite the triangle with the sum of `count` outer products of rows of two arrays."""
+    stride = row_stride(size)
+    for i in range(0, size, 2):
+        for j in range(0, i + 2, 4):
+            a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(0.0)
+            for row in range(0, count * stride, stride):
+                p0, p1 = load(left, row + i), load(left, row + i + 1)
+                a, b = load(right, row + j), load(right, row + j + 1)
+                c, d = load(right, row + j + 2), load(right, row + j + 3)
+                a0, b0, c0, d0 = a0 + a * p0, b0 + b * p0, c0 + c * p0, d0 + d * p0
+                a1, b1, c1, d1 = a1 + a * p1, b1 + b * p1, c1 + c * p1, d1 + d * p1
+            for k, upper, lower in ((0, a0, a1), (1, b0, b1), (2, c0, c1), (3, d0, d1)):
+                store(system, i * stride + j + k, upper)
+                store(system, (i + 1) * stride + j + k, lower)

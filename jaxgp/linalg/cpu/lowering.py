@@ -4,61 +4,81 @@ Radial covariances travel as coordinates and tables, in one call for all sets. A
 other covariance is evaluated by XLA, a cache-sized chunk of sets at a time.
 """
 
-from collections.abc import Callable
-from typing import Any, cast
+import functools
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.buffer_callback import buffer_callback
 from numpy.typing import NDArray
 
 from jaxgp.linalg.cpu import packed, tabulated
 from jaxgp.linalg.cpu.lanes import LANES
-from jaxgp.linalg.sets import Covariance, System, map_chunks, sum_chunks
+from jaxgp.linalg.platforms import on_buffers
+from jaxgp.linalg.sets import WEIGHTS, Covariance, System, map_chunks, sum_chunks
 from jaxgp.linalg.table import tabulate
 from jaxgp.native import CORES, in_parallel
 
 _PAIRS_PER_CORE = 2**16
-_SETS_PER_THREAD = 256
-_GROUPS_PER_THREAD = 32
+_PAIRS_PER_THREAD = 2**17
+_SETS_PER_CALL = 2**13
 _GRADIENT_BYTES = 2**31  # each thread sums into its own copy of the rows
 
 
-def whiten(system: System, sets: Array) -> Array:
-    """As `linalg.sets.whiten`."""
+def forward(system: System, sets: Array, targets: int) -> Array:
+    """As `linalg.sets.forward`."""
+    width = sets.shape[1] if targets == WEIGHTS else targets * (1 + system.values.shape[1])
     if system.covariance.radial_terms() is None:
-        return map_chunks(_whiten_chunk, system, sets, _chunk_size(sets))
-    (rows, tables), edges = _tabulate(system)
-    result = jax.ShapeDtypeStruct((len(sets), 1 + system.values.shape[1]), rows.dtype)
-    return _call(_run_whiten_sets, result, sets, rows, edges, tables)
+        return map_chunks(
+            functools.partial(_forward_chunk, targets, width), system, sets, _chunk_size(sets)
+        )
+    (rows, tables), edges = _tabulate(system), _edges(system)
+
+    def run(out: NDArray, sets: NDArray, rows: NDArray, tables: NDArray) -> None:
+        shared = _double(rows), edges, _double(tables), targets
+
+        def share(start: int, stop: int) -> None:
+            for part in (
+                slice(k, min(k + _SETS_PER_CALL, stop)) for k in range(start, stop, _SETS_PER_CALL)
+            ):
+                out[part] = tabulated.forward_sets(sets[part], *shared)
+
+        in_parallel(share, len(sets), _grain(sets))
+
+    return on_buffers(run, jax.ShapeDtypeStruct((len(sets), width), rows.dtype), sets, rows, tables)
 
 
-def log_density_and_gradient(active: System, frozen: System, sets: Array) -> tuple[Array, System]:
-    """As `linalg.sets.log_density_and_gradient`."""
+def backward(
+    active: System, frozen: System, sets: Array, targets: int, seeds: Array
+) -> tuple[Array, System]:
+    """As `linalg.sets.backward`."""
     terms = eqx.combine(active, frozen).covariance.radial_terms()
     if terms is None:
-        return sum_chunks(_chunk_log_density, active, frozen, sets, _chunk_size(sets))
+        total = functools.partial(_chunk_total, targets)
+        return sum_chunks(total, active, frozen, sets, seeds, _chunk_size(sets))
     moving = active.points is not None or any(term.features is not None for term in terms)
+    (rows, tables), pull_back = jax.vjp(lambda own: _tabulate(eqx.combine(own, frozen)), active)
+    edges = _edges(eqx.combine(active, frozen))
 
-    def tabulated_system(own: System) -> tuple[tuple[Array, Array], NDArray]:
-        return _tabulate(eqx.combine(own, frozen))
+    def run(outs: Any, sets: NDArray, seeds: NDArray, rows: NDArray, tables: NDArray) -> None:
+        shared = _double(rows), edges, _double(tables), targets, moving
 
-    (rows, tables), pull_back, edges = cast(Any, jax.vjp)(tabulated_system, active, has_aux=True)
+        def share(start: int, stop: int) -> Any:
+            return tabulated.backward_sets(sets[start:stop], _double(seeds[start:stop]), *shared)
+
+        grain = max(_grain(sets), len(sets) * shared[0].nbytes // _GRADIENT_BYTES)
+        for out, (first, *others) in zip(
+            outs, zip(*in_parallel(share, len(sets), grain), strict=True), strict=True
+        ):
+            for other in others:
+                first += other
+            out[...] = np.reshape(first, out.shape)
+
     results = jax.ShapeDtypeStruct((), rows.dtype), rows, tables
-    total, *cotangents = _call(_run_differentiate_sets, results, sets, rows, edges, tables, moving)
-    return total, pull_back(tuple(cotangents))[0]
-
-
-def _call(function: Callable[..., None], results: Any, *arguments: Any, **options: Any) -> Any:
-    """Run `function(results, *arguments)` on NumPy views of XLA's own buffers."""
-
-    def on_buffers(context: Any, *buffers: Any) -> None:
-        function(*jax.tree.map(np.asarray, buffers))
-
-    return buffer_callback(on_buffers, results, vmap_method="sequential", **options)(*arguments)
+    value, *cotangents = on_buffers(run, results, sets, seeds, rows, tables)
+    return value, pull_back(tuple(cotangents))[0]
 
 
 def _double(array: NDArray) -> NDArray:
@@ -66,54 +86,35 @@ def _double(array: NDArray) -> NDArray:
     return np.asarray(array, np.float64)
 
 
-def _tabulate(system: System) -> tuple[tuple[Array, Array], NDArray]:
+def _pairs(sets: Any) -> int:
+    return sets.shape[1] * (sets.shape[1] - 1) // 2 + 1
+
+
+def _grain(sets: Any) -> int:
+    """The fewest sets that are worth a thread of their own."""
+    return max(LANES, _PAIRS_PER_THREAD // _pairs(sets))
+
+
+def _tabulate(system: System) -> tuple[Array, Array]:
     terms = system.covariance.radial_terms() or ()
     coordinates, tables = zip(*(tabulate(term, system.points) for term in terms), strict=True)
-    rows = jnp.column_stack([*coordinates, system.diagonal, system.values])
-    edges = np.cumsum([0, *(part.shape[1] for part in coordinates)], dtype=np.int32)
-    return (rows, jnp.stack(tables)), edges
+    return jnp.column_stack([*coordinates, system.diagonal, system.values]), jnp.stack(tables)
 
 
-def _run_whiten_sets(
-    out: NDArray, sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray
-) -> None:
-    shared = _double(rows), edges, _double(tables)
-
-    def share(start: int, stop: int) -> None:
-        out[start:stop] = tabulated.whiten_sets(sets[start:stop], *shared)
-
-    in_parallel(share, len(sets), _SETS_PER_THREAD)
-
-
-def _run_differentiate_sets(
-    outs: tuple[NDArray, ...],
-    sets: NDArray,
-    rows: NDArray,
-    edges: NDArray,
-    tables: NDArray,
-    moving: NDArray,
-) -> None:
-    shared = _double(rows), edges, _double(tables), bool(moving)
-    grain = max(_SETS_PER_THREAD, len(sets) * shared[0].nbytes // _GRADIENT_BYTES // 2)
-    shares = in_parallel(
-        lambda start, stop: tabulated.differentiate_sets(sets[start:stop], *shared),
-        len(sets),
-        grain,
-    )
-    for out, (first, *others) in zip(outs, zip(*shares, strict=True), strict=True):
-        for other in others:
-            first += other
-        out[...] = np.reshape(first, out.shape)
+def _edges(system: System) -> NDArray:
+    """Where each term's coordinates start in the rows of `_tabulate`."""
+    terms = system.covariance.radial_terms() or ()
+    widths = [jax.eval_shape(term.coordinates, system.points).shape[1] for term in terms]
+    return np.cumsum([0, *widths])
 
 
 def _chunk_size(sets: Array) -> int:
-    pairs = sets.shape[1] * (sets.shape[1] - 1) // 2 + 1
-    wanted = min(len(sets), CORES * _PAIRS_PER_CORE // pairs)
+    wanted = min(len(sets), CORES * _PAIRS_PER_CORE // _pairs(sets))
     return max(1, -(-wanted // LANES)) * LANES
 
 
 def _lanes_last(array: Array) -> Array:
-    return jnp.swapaxes(array.reshape(-1, LANES, array.shape[1]), 1, 2)
+    return jnp.swapaxes(array.reshape(len(array) // LANES, LANES, array.shape[1]), 1, 2)
 
 
 def _pack(local: System, members: Array) -> tuple[Array, Array, Array]:
@@ -136,51 +137,48 @@ def _along_pairs(covariance: Covariance, first: Array, second: Array) -> Array:
     return jax.vmap(lambda own, a, b: eqx.combine(own, others)(a, b), 1)(spread, first, second)
 
 
-def _whiten_chunk(local: System, members: Array) -> Array:
-    shape = len(members) // LANES, 1 + local.values.shape[-1], LANES
-    result = jax.ShapeDtypeStruct(shape, local.values.dtype)
-    whitened = _call(_run_whiten_groups, result, *_pack(local, members))
-    return jnp.swapaxes(whitened, 1, 2).reshape(len(members), -1)
+def _forward_chunk(targets: int, width: int, local: System, members: Array) -> Array:
+    def run(out: NDArray, members: NDArray, pairs: NDArray, own: NDArray) -> None:
+        def share(start: int, stop: int) -> None:
+            part = slice(start, stop)
+            out[part] = packed.forward_groups(
+                members[part], _double(pairs[part]), _double(own[part]), targets
+            )
+
+        in_parallel(share, len(members), _grain(members) // LANES)
+
+    result = jax.ShapeDtypeStruct((len(members) // LANES, width, LANES), local.values.dtype)
+    return jnp.swapaxes(on_buffers(run, result, *_pack(local, members)), 1, 2).reshape(-1, width)
 
 
-def _run_whiten_groups(out: NDArray, members: NDArray, pairs: NDArray, own: NDArray) -> None:
-    def share(start: int, stop: int) -> None:
-        part = slice(start, stop)
-        out[part] = packed.whiten_groups(members[part], _double(pairs[part]), _double(own[part]))
-
-    in_parallel(share, len(members), _GROUPS_PER_THREAD)
+def _chunk_total(targets: int, local: System, members: Array, seeds: Array) -> Array:
+    return _packed_total(targets, *_pack(local, members), _lanes_last(seeds))
 
 
-def _chunk_log_density(local: System, members: Array) -> Array:
-    return _packed_log_density(*_pack(local, members))
+def _backward_groups(
+    targets: int, members: Array, pairs: Array, own: Array, seeds: Array
+) -> tuple[Array, Any]:
+    def run(outs: Any, members: NDArray, _pairs: NDArray, _own: NDArray, seeds: NDArray) -> None:
+        total, pairs, own = outs  # the last two arrive holding the inputs that they alias
 
+        def share(start: int, stop: int) -> float:
+            part = slice(start, stop)
+            arrays = _double(pairs[part]), _double(own[part])
+            value = packed.backward_groups(members[part], *arrays, _double(seeds[part]), targets)
+            pairs[part], own[part] = arrays
+            return value
 
-@jax.custom_vjp
-def _packed_log_density(members: Array, pairs: Array, own: Array) -> Array:
-    return _differentiate_groups(members, pairs, own)[0]
+        total[...] = sum(in_parallel(share, len(members), _grain(members) // LANES))
 
-
-def _differentiate_groups(members: Array, pairs: Array, own: Array) -> tuple[Array, Any]:
-    results = jax.ShapeDtypeStruct((), own.dtype), pairs, own
-    total, *cotangents = _call(
-        _run_differentiate_groups, results, members, pairs, own, input_output_aliases={1: 1, 2: 2}
+    results, aliases = (jax.ShapeDtypeStruct((), own.dtype), pairs, own), {1: 1, 2: 2}
+    total, *cotangents = on_buffers(
+        run, results, members, pairs, own, seeds, input_output_aliases=aliases
     )
     return total, cotangents
 
 
-_packed_log_density.defvjp(
-    _differentiate_groups, lambda cotangents, scale: (None, *(scale * part for part in cotangents))
+_packed_total = jax.custom_vjp(lambda *inputs: _backward_groups(*inputs)[0], nondiff_argnums=(0,))
+_packed_total.defvjp(
+    _backward_groups,
+    lambda _, cotangents, scale: (None, *(scale * part for part in cotangents), None),
 )
-
-
-def _run_differentiate_groups(outs: tuple[NDArray, ...], members: NDArray, *_: NDArray) -> None:
-    total, pairs, own = outs  # the last two arrive holding the inputs that they alias
-
-    def share(start: int, stop: int) -> float:
-        part = slice(start, stop)
-        arrays = _double(pairs[part]), _double(own[part])
-        value = packed.differentiate_groups(members[part], *arrays)
-        pairs[part], own[part] = arrays
-        return value
-
-    total[...] = sum(in_parallel(share, len(members), _GROUPS_PER_THREAD))

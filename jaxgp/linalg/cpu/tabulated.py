@@ -10,11 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgp.linalg.cpu.cholesky import (
-    blank_padding,
-    factorise,
-    last_log_density,
-    new_system,
-    pull_back,
     row_stride,
 )
 from jaxgp.linalg.cpu.lanes import (
@@ -28,6 +23,7 @@ from jaxgp.linalg.cpu.lanes import (
     transpose,
     vectors,
 )
+from jaxgp.linalg.cpu.passes import backward, forward, new_workspace
 from jaxgp.linalg.table import PIECE_BITS, PIECES_PER_OCTAVE
 from jaxgp.native import compiled
 
@@ -37,46 +33,55 @@ _ALMOST_ZERO = 1e-300  # keeps `inverse_octave` finite at repeated points
 
 
 @compiled
-def whiten_sets(sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray) -> NDArray:
-    """Each set's conditional standard deviation, then its whitened right-hand sides."""
+def forward_sets(
+    sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray, targets: int
+) -> NDArray:
+    """As `linalg.sets.forward`."""
     size, columns = sets.shape[1], rows.shape[1] - edges[-1] - 1
-    out = np.empty((len(sets), 1 + columns))
+    members, local, squares, slopes = _workspace(size, rows, tables)
+    system, sides, results = new_workspace(size, columns, targets)
+    out = np.empty((len(sets), len(results)))
     sloped: Any = np.bool_(False)  # a literal would make Numba compile `_assemble` twice
-    members, local, squares, slopes, system = _workspace(size, rows, tables, columns)
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
         _assemble(members, local, edges, tables, squares, slopes, system, sloped)
-        factorise(system, size, columns)
+        forward(system, members, columns, targets, sides, results)
         for lane in range(min(LANES, len(sets) - first)):
-            for k in range(columns + 1):
-                out[first + lane, k] = system[(size - 1 + k) * row_stride(size) + size - 1, lane]
+            for k in range(len(results)):
+                out[first + lane, k] = results[k, lane]
     return out
 
 
 @compiled
-def differentiate_sets(
-    sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray, moving: bool
+def backward_sets(
+    sets: NDArray,
+    seeds: NDArray,
+    rows: NDArray,
+    edges: NDArray,
+    tables: NDArray,
+    targets: int,
+    moving: bool,
 ) -> tuple[float, NDArray, NDArray]:
-    """The summed log density, and its gradients in `rows` and `tables`.
+    """As `linalg.sets.backward`, with gradients in `rows` and `tables`.
 
     The coordinates' gradient is left at zero unless they are `moving`.
     """
     size, width = sets.shape[1], rows.shape[1]
-    columns = width - edges[-1] - 1
-    members, local, squares, slopes, system = _workspace(size, rows, tables, columns)
-    pairs_bar, local_bar = vectors(size * (size - 1) // 2), vectors(width * size)
+    members, local, squares, slopes = _workspace(size, rows, tables)
+    system, sides, seed = new_workspace(size, width - edges[-1] - 1, targets)
     rows_bar, tables_bar = np.zeros(rows.shape), vectors(len(tables) * tables.shape[1])
-    own_bar = local_bar[edges[-1] * size :]
-    total = 0.0
+    local_bar = vectors(width * size)
+    own_bar, total = local_bar[edges[-1] * size :], 0.0
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
         _assemble(members, local, edges, tables, squares, slopes, system, moving)
-        factorise(system, size, columns)
-        total += last_log_density(system, members)
-        pull_back(system, size, pairs_bar, own_bar)
-        _pull_to_tables(pairs_bar, squares, tables.shape[1], tables_bar)
+        for lane in range(LANES):
+            for k in range(seeds.shape[1]):
+                seed[k, lane] = seeds[first + lane, k] if first + lane < len(sets) else 0.0
+        total += backward(system, members, targets, seed, sides, own_bar)
+        _pull_to_tables(system, size, squares, tables.shape[1], tables_bar)
         if moving:
-            _pull_to_coordinates(pairs_bar, slopes, local, edges, size, local_bar)
+            _pull_to_coordinates(system, size, slopes, local, edges, local_bar)
         for k in range(size):
             for lane in range(LANES):
                 row = members[k, lane]
@@ -87,10 +92,14 @@ def differentiate_sets(
 
 
 @compiled
-def _workspace(size: int, rows: NDArray, tables: NDArray, columns: int) -> tuple[NDArray, ...]:
+def _workspace(size: int, rows: NDArray, tables: NDArray) -> tuple[NDArray, ...]:
     pairs = len(tables) * size * (size - 1) // 2
-    members, local = np.empty((size, LANES), np.int32), vectors(rows.shape[1] * size)
-    return members, local, vectors(pairs), vectors(pairs), new_system(size, columns)
+    return (
+        np.empty((size, LANES), np.int32),
+        vectors(rows.shape[1] * size),
+        vectors(pairs),
+        vectors(pairs),
+    )
 
 
 @compiled
@@ -172,7 +181,6 @@ def _assemble(
         for column in range(columns):
             data = load(local, (edges[-1] + 1 + column) * size + k)
             store(system, (size + column) * stride + k, data)
-    blank_padding(system, members, columns)
 
 
 @compiled
@@ -187,41 +195,37 @@ def _polynomial(c: Any, t: Any) -> tuple[Any, Any]:
 
 
 @compiled
-def _pull_to_tables(pairs_bar: NDArray, squares: NDArray, pieces: int, tables_bar: NDArray) -> None:
-    bits = squares.view(np.int64)
-    for term in range(len(tables_bar) // pieces):
-        for k in range(len(pairs_bar)):
-            pair = term * len(pairs_bar) + k
-            t, _ = _within_piece(load(squares, pair))
-            t2 = t * t
-            t4 = t2 * t2
-            w0 = load(pairs_bar, k)
-            w1, w2 = w0 * t, w0 * t2
-            w3 = w1 * t2
-            shares = transpose((w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4))
-            for lane in range(LANES):
-                accumulate(
-                    tables_bar, term * pieces + _piece(bits[pair, lane], pieces), shares[lane]
-                )
+def _pull_to_tables(
+    system: NDArray, size: int, squares: NDArray, pieces: int, tables_bar: NDArray
+) -> None:
+    stride, bits, pair = row_stride(size), squares.view(np.int64), 0
+    for base in range(0, len(tables_bar), pieces):
+        for i in range(size):
+            for j in range(i):
+                t, _ = _within_piece(load(squares, pair))
+                t2 = t * t
+                t4 = t2 * t2
+                w0 = load(system, i * stride + j)
+                w1, w2 = w0 * t, w0 * t2
+                w3 = w1 * t2
+                shares = transpose((w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4))
+                for lane in range(LANES):
+                    accumulate(tables_bar, base + _piece(bits[pair, lane], pieces), shares[lane])
+                pair += 1
 
 
 @compiled
 def _pull_to_coordinates(
-    pairs_bar: NDArray,
-    slopes: NDArray,
-    local: NDArray,
-    edges: NDArray,
-    size: int,
-    local_bar: NDArray,
+    system: NDArray, size: int, slopes: NDArray, local: NDArray, edges: NDArray, local_bar: NDArray
 ) -> None:
+    stride = row_stride(size)
     for term in range(len(edges) - 1):
-        offset = term * len(pairs_bar)
         for column in range(edges[term], edges[term + 1]):
-            pair = 0
+            pair = term * size * (size - 1) // 2
             for i in range(size):
                 mine, total = load(local, column * size + i), splat(0.0)
                 for j in range(i):
-                    weight = 2.0 * load(pairs_bar, pair) * load(slopes, offset + pair)
+                    weight = 2.0 * load(system, i * stride + j) * load(slopes, pair)
                     push = weight * (load(local, column * size + j) - mine)
                     accumulate(local_bar, column * size + j, push)
                     total -= push

@@ -1,93 +1,90 @@
 """Response Vecchia, which approximates the distribution of the noisy observations."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgp.geometry import build_tree, nearest
+from jaxgp.geometry.graphs import schedule
 from jaxgp.linalg import conditionals
-from jaxgp.linalg.sets import System
-from jaxgp.parameters import is_traced
-from jaxgp.solvers.base import Conditioned, Plan, Prior, cross_products, noise_floor
+from jaxgp.solvers.base import Conditioned, Prior, Sites, cross_products
+from jaxgp.solvers.vecchia.options import check_count
+from jaxgp.solvers.vecchia.plan import Layout, VecchiaPlan
+from jaxgp.solvers.vecchia.prediction import SparseConditioned
+from jaxgp.solvers.vecchia.prediction_sets import Reach
 
 
-class ResponsePlan(Plan):
-    """An ordering and its conditioning sets."""
+class ResponsePlan(VecchiaPlan):
+    """Each set is a term of the log-likelihood, so there is nothing to solve."""
 
-    order: Array  # (n,) the row at each position
-    sets: Array  # (n, m + 1) rows, the target last, in no particular order
-    prediction_neighbors: int = eqx.field(static=True)
-
-    @property
-    def neighbors(self) -> NDArray:
-        """(n, m): for each position, the earlier positions it conditions on, padded with -1."""
-        positions = np.append(np.argsort(np.asarray(self.order)), -1)[np.asarray(self.sets)]
-        return positions[np.argsort(positions[:, -1]), :-1]
-
-    @property
-    def factor_size(self) -> int:
-        return max(self.sets.shape[1], self.prediction_neighbors + 1)
+    @classmethod
+    def of(cls, sites: Sites, layout: Layout, sets: NDArray, targets: int, reach: Reach) -> Self:
+        """From sets of nodes: one per node, or one per block in the order of the blocks."""
+        steps = schedule(
+            sets, targets, layout.order if targets == 1 else np.arange(len(sets), dtype=np.int32)
+        )
+        put = jax.device_put
+        return cls(sites, put(layout), put(sets), put(steps), targets, reach)
 
     def log_density(self, prior: Prior, residual: Array) -> Array:
-        return conditionals.log_density(self._system(prior, residual[:, None]), self.sets)
+        system = self._system(prior, residual[:, None])
+        return conditionals.log_density(system, self.sets, targets=self.targets)
 
     def gram(self, prior: Prior, columns: Array) -> Array:
-        return cross_products(conditionals.whiten(self._system(prior, columns), self.sets)[1])
-
-    def condition(self, prior: Prior, residual: Array) -> Conditioned:
-        return LocalKriging(self._system(prior, residual[:, None]), self.prediction_neighbors)
-
-    def _system(self, prior: Prior, columns: Array) -> System:
-        return System(prior.kernel, prior.X, self.diagonal(prior), columns)
-
-
-class LocalKriging(Conditioned):
-    """Each new point conditions on its nearest observations, in the kernel's geometry."""
-
-    observed: System
-    neighbors: int = eqx.field(static=True)
-
-    def marginals(self, X_new: Any) -> tuple[Array, Array]:
-        return self._krige(X_new, self._nearest(self._geometry(X_new)))
-
-    @eqx.filter_jit
-    def _geometry(self, X_new: Array) -> Array:
-        kernel: Any = self.observed.covariance
-        return jax.lax.stop_gradient(
-            kernel.geometry(jnp.concatenate([self.observed.points, X_new]))
+        return cross_products(
+            conditionals.whiten(self._system(prior, columns), self.sets, self.targets)[1]
         )
 
-    def _nearest(self, coordinates: Array) -> Any:
-        rows, count = len(self.observed.points), self.neighbors
+    def condition(self, prior: Prior, columns: Array) -> Conditioned:
+        prior = self._in_nodes(prior)
+        prior = prior._replace(noise=self.noise(prior))
+        return SparseConditioned(prior, columns[self.layout.rows], self.layout.order, self.reach)
 
-        def search(points: Any) -> NDArray:
-            points = np.asarray(points)
-            return nearest(build_tree(points[:rows]), points[rows:], count)
+    def minibatch(self, key: Array, size: int) -> "Minibatch":
+        """A plan for `size` random conditioning sets, whose log-likelihood is unbiased.
 
-        if not is_traced(coordinates):
-            return search(coordinates)
-        found = jax.ShapeDtypeStruct((len(coordinates) - rows, count), np.int32)
-        return jax.pure_callback(search, found, coordinates, vmap_method="sequential")
+        It is jittable, and its kernel and factor work does not grow with n.
+        """
+        check_count("The minibatch's size", size, 1)
+        return self._subset(self.sets[jax.random.randint(key, (size,), 0, len(self.sets))])
 
-    @eqx.filter_jit
-    def _krige(self, X_new: Array, neighbors: Array) -> tuple[Array, Array]:
-        kernel: Any = self.observed.covariance
-        _, X, diagonal, values = self.observed
-        variances = kernel.diagonal(X_new)
-        # This keeps the last pivot positive at a noise-free site, and is taken off again.
-        margin = noise_floor(variances + jnp.mean(diagonal), self.neighbors + 1)
-        system = System(
-            kernel,
-            jnp.concatenate([X, X_new]),
-            jnp.concatenate([diagonal, variances + margin]),
-            jnp.pad(values, ((0, len(X_new)), (0, 0))),
+    def thinned(self, stride: int) -> "Minibatch":
+        """A plan for every so many of the sets, which are spread evenly."""
+        return self._subset(self.sets[stride // 2 :: stride])
+
+    def _subset(self, sets: Array) -> "Minibatch":
+        layout = Layout(self.layout.rows[sets.ravel()], None)
+        local = jnp.where(sets < 0, -1, jnp.arange(sets.size, dtype=np.int32).reshape(sets.shape))
+        return Minibatch(
+            self.sites,
+            layout,
+            local,
+            self.steps[:0],
+            self.targets,
+            self.reach,
+            len(self.sets) / len(sets),
         )
-        targets = len(X) + jnp.arange(len(X_new), dtype=np.int32)
-        deviations, whitened = conditionals.whiten(system, jnp.column_stack([neighbors, targets]))
-        # The targets' values were zero, so their residuals are minus their means.
-        return -deviations * whitened[:, 0], deviations**2 - margin
+
+
+class Minibatch(ResponsePlan):
+    """Some of a plan's sets, weighted to stand for all. It serves the likelihood only."""
+
+    weight: Any
+
+    def log_density(self, prior: Prior, residual: Array) -> Array:
+        return jnp.asarray(self.weight, residual.dtype) * super().log_density(prior, residual)
+
+    def information(self, prior_at: Callable[[Array], Prior], theta: Array) -> Array:
+        return self.weight * super().information(prior_at, theta)
+
+    def gram(self, prior: Prior, columns: Array) -> Array:
+        return self.weight * super().gram(prior, columns)
+
+    def condition(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("A minibatch only estimates the likelihood. Use the whole plan here.")
+
+    factor = condition

@@ -3,38 +3,40 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgp.geometry import build_tree, maxmin_order, nearest_earlier
+from jaxgp.geometry import KDTree, nearest_earlier
+from jaxgp.geometry.blocks import group_into_blocks, nearest_earlier_to_blocks
+from jaxgp.geometry.graphs import sparse_general_split
+from jaxgp.geometry.orderings import ORDERINGS
 from jaxgp.kernels import Kernel
-from jaxgp.parameters import is_traced
 from jaxgp.solvers.base import Plan, Sites, Solver
+from jaxgp.solvers.vecchia import options
+from jaxgp.solvers.vecchia.latent import LatentPlan
+from jaxgp.solvers.vecchia.plan import Layout, planning_tree
+from jaxgp.solvers.vecchia.prediction_sets import Reach
 from jaxgp.solvers.vecchia.response import ResponsePlan
-
-_LEAST_PREDICTION_NEIGHBORS = 64
-
-
-def _count_or_array(value: Any) -> Any:
-    if isinstance(value, str) or value is None:
-        return value
-    array = np.array(value)
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"Vecchia takes whole numbers for orderings and neighbours, not {value}.")
-    return array if array.ndim else int(array)
 
 
 class Vecchia(Solver):
-    """p(y) ≈ Πᵢ p(yᵢ | y at the m nearest earlier points), in O(n m³) time and O(n m) memory.
+    """p(y) ≈ Πᵢ p(yᵢ | m earlier points), in O(n m³) time and O(n m) memory.
 
     Args:
         neighbors: The number m, or an (n, m) array whose row k lists the earlier positions
-            that position k conditions on, padded with -1.
-        ordering: `"maxmin"`, or an (n,) array of the row placed at each position.
-        conditioning: `"response"`: points condition on their neighbours' noisy values.
-        prediction_neighbors: How many observations each new point conditions on.
-            The default is 2m, and at least 64.
+            that position k conditions on, padded with -1. With 0, points are independent.
+        ordering: `"maxmin"`, `"coordinate"`, `"random"`, `"middle-out"`, `"given"`, or an
+            (n,) array of the row placed at each position.
+        conditioning: Whether a point conditions on its neighbours' noisy values
+            (`"response"`), their latent ones (`"latent"`, the NNGP), or on as many latent
+            ones as keep the posterior sparse (`"sgv"`).
+        block_size: With `"response"`, so many nearby points share one Cholesky
+            factorisation. Each conditions on the block's m neighbours and its earlier points.
+        selection: The m `"nearest"` earlier points, or the m `"previous"` ones.
+        prediction: `"joint"`: new points also condition on each other, which matters inside
+            gaps. `"local"`: each is kriged on its own.
+        prediction_neighbors: How many training points each new point conditions on.
+        seed: For the random ordering.
 
     Example:
         >>> import jaxgp as jg
@@ -43,76 +45,103 @@ class Vecchia(Solver):
         ([2, 0, 3, 1], [[-1, -1], [0, -1], [0, 1], [1, 0]])
     """
 
-    neighbors: Any = eqx.field(default=30, converter=_count_or_array)
-    ordering: Any = eqx.field(default="maxmin", converter=_count_or_array)
-    conditioning: str = eqx.field(default="response", static=True)
+    neighbors: Any = eqx.field(default=30, converter=options.whole_numbers)
+    ordering: Any = eqx.field(default="maxmin", converter=options.whole_numbers)
+    conditioning: str = "response"
+    block_size: int = eqx.field(default=1, converter=options.whole_numbers)
+    selection: str = eqx.field(default="nearest", kw_only=True)
+    prediction: str = eqx.field(default="joint", kw_only=True)
     prediction_neighbors: int | None = eqx.field(
-        default=None, static=True, kw_only=True, converter=_count_or_array
+        default=None, kw_only=True, converter=options.whole_numbers
     )
+    seed: int = eqx.field(default=0, kw_only=True)
 
     def __check_init__(self) -> None:
-        if not (
-            self.neighbors >= 0 if isinstance(self.neighbors, int) else np.ndim(self.neighbors) == 2
-        ):
+        if np.ndim(self.neighbors) != 2:
+            options.check_count("neighbors, unless it is an (n, m) array,", self.neighbors, 0)
+        if np.ndim(self.ordering) != 1:
+            options.check_choice("ordering, unless it is an (n,) array,", self.ordering, ORDERINGS)
+        options.check_choice("conditioning", self.conditioning, ("response", "latent", "sgv"))
+        options.check_choice("selection", self.selection, ("nearest", "previous"))
+        options.check_choice("prediction", self.prediction, ("joint", "local"))
+        options.check_count("block_size", self.block_size, 1)
+        if self.prediction_neighbors is not None:
+            options.check_count("prediction_neighbors", self.prediction_neighbors, 1)
+        if self.block_size > 1 and not (self.conditioning == "response" and self.uses_geometry()):
             raise ValueError(
-                f"neighbors must be a count or an (n, m) array, but is {self.neighbors!r}."
+                "Blocks need conditioning='response' and a number of nearest neighbours."
             )
-        if not (self.ordering == "maxmin" if self._orders() else np.ndim(self.ordering) == 1):
-            raise ValueError(f"ordering must be 'maxmin' or an (n,) array, not {self.ordering!r}.")
-        if self.conditioning != "response":
-            raise ValueError(f"conditioning must be 'response', not {self.conditioning!r}.")
-        if self.prediction_neighbors is not None and self.prediction_neighbors < 1:
-            raise ValueError(f"prediction_neighbors must be positive: {self.prediction_neighbors}.")
-
-    def _orders(self) -> bool:
-        return isinstance(self.ordering, str)
 
     @property
-    def _count(self) -> int:
+    def count(self) -> int:
+        """The number of neighbours, m."""
         return self.neighbors if isinstance(self.neighbors, int) else self.neighbors.shape[1]
 
     def uses_geometry(self) -> bool:
-        return isinstance(self.neighbors, int)
+        return isinstance(self.neighbors, int) and self.selection == "nearest"
 
     def _plan(self, sites: Sites, X: Any, kernel: Kernel | None) -> Plan:
-        if is_traced((X, kernel)):
-            raise TypeError("Vecchia plans on the host: call plan(X) outside jit, grad and vmap.")
-        points = np.asarray(X, np.float64)
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
-            tree = build_tree(points if kernel is None else kernel.geometry(points))
-        order = maxmin_order(tree) if self._orders() else _checked_order(self.ordering, len(X))
-        if isinstance(self.neighbors, int):
-            # Sets stay in the tree's order, where consecutive ones share most of their rows.
-            others, targets = nearest_earlier(tree, order, min(self._count, len(X) - 1)), tree.rows
+        points, tree = planning_tree(X, kernel)
+        if isinstance(self.ordering, str):
+            order = ORDERINGS[self.ordering](np.asarray(X), points, tree, self.seed)
         else:
-            positions = _checked_neighbors(self.neighbors, len(X))
-            others, targets = np.where(positions < 0, -1, order[positions]), order
-        wanted = self.prediction_neighbors or max(2 * self._count, _LEAST_PREDICTION_NEIGHBORS)
-        sets = np.column_stack([others, targets]).astype(np.int32, copy=False)
-        return ResponsePlan(sites, jax.device_put(order), jax.device_put(sets), min(wanted, len(X)))
+            order = options.checked_order(self.ordering, len(X))
+        layout = Layout.of(tree, order)
+        # From here on, points go by their nodes.
+        points, tree = points[tree.rows], tree._replace(rows=np.arange(len(X), dtype=np.int32))
+
+        if self.block_size > 1:
+            blocks = group_into_blocks(points, layout.order, min(self.block_size, len(X)))
+            count = min(self.count, blocks.size - blocks.shape[1])
+            sets = np.hstack([nearest_earlier_to_blocks(tree, points, blocks, count), blocks])
+            layout = layout._replace(order=blocks.ravel()[: len(X)])
+            return ResponsePlan.of(sites, layout, sets, blocks.shape[1], self._reach(len(X)))
+        parents = self._parents(tree, points, layout.order)
+        if self.conditioning == "response":
+            return ResponsePlan.of(
+                sites, layout, np.column_stack([parents, tree.rows]), 1, self._reach(len(X))
+            )
+        latent = (
+            sparse_general_split(parents, layout.order)
+            if self.conditioning == "sgv"
+            else parents >= 0
+        )
+        return LatentPlan.of(sites, layout, parents, latent, self._reach(len(X)))
+
+    def _parents(self, tree: KDTree, points: NDArray, order: NDArray) -> NDArray:
+        """The (n, m) nodes that each node conditions on."""
+        count = min(self.count, len(order) - 1)
+        if self.uses_geometry():
+            return nearest_earlier(tree, order, count)
+        if isinstance(self.neighbors, int):
+            lags = np.arange(1, count + 1, dtype=np.int32)
+            positions: Any = np.maximum(np.arange(len(order), dtype=np.int32)[:, None] - lags, -1)
+        else:
+            positions = options.checked_neighbors(self.neighbors, len(order))
+        parents = np.empty(positions.shape, np.int32)
+        parents[order] = np.where(positions < 0, -1, order[positions])
+        if self.conditioning != "sgv":
+            return parents
+        # Its rule breaks ties by nearness.
+        squares = sum((column[parents] - column[:, None]) ** 2 for column in points.T)
+        return np.take_along_axis(parents, np.argsort(squares, axis=1, kind="stable"), axis=1)
+
+    def _reach(self, rows: int) -> Reach:
+        joint = self.prediction == "joint"
+        if self.conditioning == "latent":
+            usual = max(self.count + 1, 30)
+        elif self.block_size > 1:
+            usual = (
+                max(self.count + 1, 48) if self.count + 1 >= rows else max(3 * self.count // 4, 48)
+            )
+        else:
+            usual = max(3 * self.count // 2, 48)
+        observed = self.prediction_neighbors or (usual if joint else usual + usual // 3)
+        return Reach(observed, max(16, observed // 3), joint)
 
     def __str__(self) -> str:
-        ordering = self.ordering if self._orders() else "given"
-        return f"Vecchia ({self._count} neighbours, {ordering} ordering, {self.conditioning})"
-
-
-def _checked_order(order: NDArray, rows: int) -> NDArray:
-    if len(order) != rows:
-        raise ValueError(f"The ordering has {len(order)} entries, but X has {rows} rows.")
-    if len(absent := np.setdiff1d(np.arange(rows), order)):
-        raise ValueError(f"The ordering must hold each row once, but lacks row {absent[0]}.")
-    return order.astype(np.int32)
-
-
-def _checked_neighbors(positions: NDArray, rows: int) -> NDArray:
-    if len(positions) != rows:
-        raise ValueError(f"neighbors has {len(positions)} rows, but X has {rows}.")
-    ascending = np.sort(positions, axis=1)
-    illegal = (positions < -1) | (positions >= np.arange(rows)[:, None])
-    repeated = (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] >= 0)
-    if len(bad := np.flatnonzero(illegal.any(axis=1) | repeated.any(axis=1))):
-        raise ValueError(
-            f"Row {bad[0]} of neighbors must list distinct earlier positions or -1, "
-            f"but is {positions[bad[0]].tolist()}."
+        ordering = self.ordering if isinstance(self.ordering, str) else "own"
+        blocks = f", blocks of {self.block_size}" if self.block_size > 1 else ""
+        return (
+            f"Vecchia ({self.count} neighbours{blocks}, {ordering} ordering, {self.conditioning})"
         )
-    return positions

@@ -1,0 +1,122 @@
+"""Combinatorics of conditioning graphs, on the host.
+
+`parents` is an (n, w) array whose row i lists the nodes that node i conditions on, padded
+with -1. `order` lists the nodes so that parents come first.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgp.native import compiled
+
+_ENTRIES_PER_STEP = 2**22
+
+
+def schedule(sets: NDArray, targets: int, order: NDArray) -> NDArray:
+    """(steps, width) nodes, padded with -1, such that a node's parents are in earlier steps.
+
+    Here `order` lists conditioning sets, whose last `targets` members are the nodes.
+    """
+    levels = _levels(sets, targets, order)[: np.count_nonzero(sets[:, -targets:] >= 0)]
+    sizes = np.bincount(levels)
+    width = max(1, min(len(levels) // len(sizes) // 2, _ENTRIES_PER_STEP // sets.shape[1] ** 2))
+    padded = -(-sizes // width) * width
+    nodes = np.argsort(levels, kind="stable")
+    skipped = np.cumsum(padded - sizes) - (padded - sizes)
+    steps = np.full(padded.sum(), -1, np.int32)
+    steps[np.arange(len(nodes)) + skipped[levels[nodes]]] = nodes
+    return steps.reshape(-1, width)
+
+
+@compiled
+def _levels(sets: NDArray, targets: int, order: NDArray) -> NDArray:
+    levels, given = np.zeros(len(sets) * targets, np.int32), sets.shape[1] - targets
+    for row in order:
+        level = 0
+        for k in range(sets.shape[1]):
+            if sets[row, k] >= 0:
+                if k >= given:
+                    levels[sets[row, k]] = level
+                level = max(level, levels[sets[row, k]] + 1)
+    return levels
+
+
+@compiled
+def sparse_general_split(parents: NDArray, order: NDArray) -> NDArray:
+    """Which parents to use through their latent values, so that elimination adds no fill.
+
+    This is the rule of Katzfuss and Guinness (2021). Ties go to the first parent listed.
+    """
+    latent, place = np.zeros(parents.shape, np.bool_), np.full(len(parents) + 1, -1)
+    kept, counts = np.empty_like(parents), np.zeros(len(parents), np.int32)
+    for node in order:
+        for k in range(parents.shape[1]):
+            place[parents[node, k]] = k
+        best, most = -1, -1
+        for parent in parents[node]:
+            if parent >= 0:
+                shared = 0
+                for k in range(counts[parent]):
+                    shared += place[kept[parent, k]] >= 0
+                if shared > most:
+                    best, most = parent, shared
+        for k in range(counts[best] + 1 if best >= 0 else 0):
+            member = best if k == counts[best] else kept[best, k]
+            if place[member] >= 0:
+                latent[node, place[member]] = True
+                kept[node, counts[node]] = member
+                counts[node] += 1
+        for parent in parents[node]:
+            place[parent] = -1
+    return latent
+
+
+@compiled
+def pair_slots(parents: NDArray, slots: NDArray) -> bool:
+    """Say where each pair of a node's parents meets, and return whether all of them do.
+
+    Parents must be listed earliest first. For a > b, entry a (a - 1) / 2 + b of the node's
+    row of `slots`, which starts as -1, gets the place of parent b in the list of parent a.
+    """
+    place, closed = np.full(len(parents) + 1, -1, np.int32), True
+    for node in range(len(parents)):
+        for a in range(parents.shape[1]):
+            parent = parents[node, a]
+            if parent < 0:
+                break
+            found = 0
+            for slot in range(parents.shape[1]):
+                b = place[parents[parent, slot]]
+                if b >= 0:
+                    slots[node, a * (a - 1) // 2 + b] = slot
+                    found += 1
+            closed &= found == a
+            place[parent] = a
+        for parent in parents[node]:
+            place[parent] = -1
+    return closed
+
+
+@compiled
+def colour(parents: NDArray, order: NDArray, colours: NDArray, count: int, first: int) -> None:
+    """Colour the nodes in `order` so that each differs from its parents, and most grandparents.
+
+    Row i of `parents` is for node `first + i`; nodes before `first` have their colours.
+    """
+    penalty, scramble = np.zeros(count), 1
+    for row in order:
+        for c in range(count):
+            penalty[c] = 0.0
+        for parent in parents[row]:
+            if parent >= 0:
+                penalty[colours[parent]] += 1e6
+            if parent >= first:
+                for grandparent in parents[parent - first]:
+                    if grandparent >= 0:
+                        penalty[colours[grandparent]] += 1.0
+        scramble = scramble * 48271 % 2147483647
+        best = scramble % count
+        for c in range(best + 1, best + count):
+            if penalty[c % count] < penalty[best]:
+                best = c % count
+        colours[first + row] = best

@@ -1,0 +1,243 @@
+"""Sums, products and multiples of kernels, and kernels on chosen inputs."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.kernels.base import Kernel, as_point, embed
+from jaxgp.linalg.table import Radial
+from jaxgp.parameters import Parameter, leaves, positive
+
+
+def as_kernels(parts: Iterable[Kernel]) -> tuple[Kernel, ...]:
+    """A checked tuple of kernels."""
+    parts = tuple(parts)
+    if not parts or not all(isinstance(part, Kernel) for part in parts):
+        raise TypeError(f"Expected one or more kernels, but got {parts}.")
+    return parts
+
+
+class Wrapper(Kernel):
+    """A kernel that modifies one other."""
+
+    kernel: Kernel = eqx.field(converter=lambda kernel: as_kernels([kernel])[0])
+
+    def seen_by_inner(self, X: Any) -> Any:
+        """The (n, d) points as the inner kernel receives them."""
+        return X
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        inner = self.kernel.at_scale(np.asarray(self.seen_by_inner(X)), variance, reach)
+        return self.replace(kernel=inner)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self.kernel})"
+
+
+def _as_columns(inputs: Any) -> tuple[int, ...]:
+    return tuple(operator.index(column) for column in np.atleast_1d(inputs))
+
+
+class Select(Wrapper):
+    """k(x₁, x₂) = kernel(x₁[inputs], x₂[inputs]), for one column number or several.
+
+    Example:
+        >>> from jaxgp.kernels import Matern, Select
+        >>> float(Select(Matern(), inputs=0)([0.0, 1.0], [0.0, 9.0]))
+        1.0
+    """
+
+    inputs: Any = eqx.field(static=True, converter=_as_columns)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        return self.kernel(self.seen_by_inner(as_point(x1)), self.seen_by_inner(as_point(x2)))
+
+    def seen_by_inner(self, X: Any) -> Any:
+        width = X.shape[-1]
+        if not self.inputs or not all(-width <= column < width for column in self.inputs):
+            raise ValueError(f"Select takes inputs {self.inputs}, but the points have {width}.")
+        return jnp.stack([X[..., column] for column in self.inputs], axis=-1)
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        return embed(self.kernel, self.seen_by_inner(X))
+
+    def geometry(self, X: Array) -> Array | None:
+        return self.kernel.geometry(self.seen_by_inner(X))
+
+    def radial_terms(self) -> tuple[Radial, ...] | None:
+        def selected(term: Radial) -> Radial:
+            return Radial(term.profile, lambda X: term.coordinates(self.seen_by_inner(X)))
+
+        terms = self.kernel.radial_terms()
+        return terms and tuple(map(selected, terms))
+
+
+class Scaled(Wrapper):
+    """k = variance · kernel, usually written `variance * kernel`.
+
+    Example:
+        >>> from jaxgp.kernels import Matern
+        >>> float((3.0 * Matern())(0.0, 0.0))
+        3.0
+    """
+
+    variance: Parameter = positive(1.0)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        return self.variance * self.kernel(x1, x2)
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        kernel, features = embed(self.kernel, X)
+        return self.replace(kernel=kernel), features
+
+    def geometry(self, X: Array) -> Array | None:
+        return self.kernel.geometry(X)
+
+    def radial_terms(self) -> tuple[Radial, ...] | None:
+        def scaled(term: Radial) -> Radial:
+            return Radial(lambda s: self.variance * term.profile(s), term.features)
+
+        terms = self.kernel.radial_terms()
+        return terms and tuple(map(scaled, terms))
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        return super().at_scale(X, 1.0, reach).filled(variance=variance)
+
+
+class Sum(Kernel):
+    """k(x₁, x₂) = Σ kᵢ(x₁, x₂), usually written `k1 + k2`.
+
+    Example:
+        >>> from jaxgp.kernels import Matern
+        >>> kernel = Matern(variance=2.0) + Matern(nu=0.5)
+        >>> float(kernel(0.0, 0.0)), kernel.terms[1].nu
+        (3.0, 0.5)
+    """
+
+    terms: tuple[Kernel, ...] = eqx.field(converter=as_kernels)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        return functools.reduce(operator.add, (term(x1, x2) for term in self.terms))
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.terms))
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        terms, features = side_by_side([embed(term, X) for term in self.terms])
+        return Sum(terms), features
+
+    def geometry(self, X: Array) -> Array | None:
+        return _finest_geometry(self.terms, X)
+
+    def radial_terms(self) -> tuple[Radial, ...] | None:
+        parts = [term.radial_terms() for term in self.terms]
+        if any(part is None for part in parts):
+            return None
+        terms = [term for part in parts for term in part or ()]
+        plain = [term for term in terms if term.features is None]
+        mapped = tuple(term for term in terms if term.features is not None)
+        return (_combined(operator.add, plain), *mapped) if plain else mapped
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        # Equal terms would stay equal, so spread them out, longest where the user had it.
+        longest_first = np.argsort([-_typical_length(term) for term in self.terms], kind="stable")
+        reaches = reach * 4.0 ** ((len(self.terms) - 1) / 2 - np.argsort(longest_first))
+        terms = [
+            term.at_scale(X, variance / len(self.terms), own)
+            for term, own in zip(self.terms, reaches, strict=True)
+        ]
+        return self.replace(terms=tuple(terms))
+
+
+class Product(Kernel):
+    """k(x₁, x₂) = Π kᵢ(x₁, x₂), usually written `k1 * k2`.
+
+    Example:
+        >>> from jaxgp.kernels import Matern
+        >>> kernel = Matern(variance=2.0) * Matern(variance=3.0)
+        >>> float(kernel(0.0, 0.0)), len(kernel.factors)
+        (6.0, 2)
+    """
+
+    factors: tuple[Kernel, ...] = eqx.field(converter=as_kernels)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        return functools.reduce(operator.mul, (factor(x1, x2) for factor in self.factors))
+
+    def __str__(self) -> str:
+        return " * ".join(f"({k})" if isinstance(k, Sum) else str(k) for k in self.factors)
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        factors, features = side_by_side([embed(factor, X) for factor in self.factors])
+        return Product(factors), features
+
+    def geometry(self, X: Array) -> Array | None:
+        return _finest_geometry(self.factors, X)
+
+    def radial_terms(self) -> tuple[Radial, ...] | None:
+        parts = [factor.radial_terms() for factor in self.factors]
+        plain = [part[0] for part in parts if part and len(part) == 1 and not part[0].features]
+        return (_combined(operator.mul, plain),) if len(plain) == len(parts) else None
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        factors = [
+            factor.at_scale(X, 1.0 if place else variance, reach * 2**place)
+            for place, factor in enumerate(self.factors)
+        ]
+        return self.replace(factors=tuple(factors))
+
+
+def add(first: Kernel, second: Any) -> Kernel:
+    """`first + second`, with nested sums flattened."""
+    if not isinstance(second, Kernel):
+        return NotImplemented
+    return Sum((*terms_of(first), *terms_of(second)))
+
+
+def multiply(first: Kernel, second: Any) -> Kernel:
+    """`first * second`, for a kernel or a number, with nested products flattened."""
+    if not isinstance(second, Kernel):
+        return Scaled(first, second)
+    groups = [k.factors if type(k) is Product else (k,) for k in (first, second)]
+    return Product((*groups[0], *groups[1]))
+
+
+def terms_of(kernel: Kernel) -> tuple[Kernel, ...]:
+    """The terms of a sum, or any other kernel alone."""
+    return kernel.terms if type(kernel) is Sum else (kernel,)
+
+
+def side_by_side(embedded: list[tuple[Kernel, Array]]) -> tuple[tuple[Kernel, ...], Array]:
+    """Join several kernels' features into one array, in which each finds its own columns."""
+    blocks = {id(features): features for _, features in embedded}
+    if len(blocks) == 1:
+        return tuple(kernel for kernel, _ in embedded), embedded[0][1]
+    edges = np.cumsum([0, *(block.shape[1] for block in blocks.values())])
+    columns = {key: range(edges[k], edges[k + 1]) for k, key in enumerate(blocks)}
+    kernels = tuple(Select(kernel, columns[id(features)]) for kernel, features in embedded)
+    return kernels, jnp.concatenate(list(blocks.values()), axis=1)
+
+
+def _combined(combine: Callable[[Array, Array], Array], terms: Iterable[Radial]) -> Radial:
+    """Merge functions of the plain distance into one."""
+    profiles = [term.profile for term in terms]
+    return Radial(lambda s: functools.reduce(combine, (profile(s) for profile in profiles)))
+
+
+def _finest_geometry(parts: tuple[Kernel, ...], X: Array) -> Array | None:
+    # Side by side, the parts' coordinates are dominated by the one that decays fastest.
+    geometries = [geometry for part in parts if (geometry := part.geometry(X)) is not None]
+    return jnp.concatenate(geometries, axis=1) if geometries else None
+
+
+def _typical_length(kernel: Kernel) -> float:
+    lengths = [leaf.value for leaf in leaves(kernel) if leaf.path.endswith("lengthscale")]
+    return min((float(np.mean(length)) for length in lengths), default=math.inf)

@@ -1,0 +1,133 @@
+"""Kernels whose variance, lengthscale or whole form changes from place to place."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.kernels.algebra import Product, Sum, Wrapper, as_kernels, side_by_side
+from jaxgp.kernels.base import Embedded, Kernel, embed
+from jaxgp.kernels.simple import Linear
+from jaxgp.kernels.stationary import Stationary, per_input, power, root, scaled
+from jaxgp.parameters import Parameter, function, known
+
+
+def modulated(kernel: Kernel, X: Array, amplitudes: Array) -> tuple[Kernel, Array]:
+    """The embedding of a(x₁) a(x₂) kernel(x₁, x₂), from the (n,) amplitudes a."""
+    gain = Linear(jnp.ones((), X.dtype)), amplitudes[:, None].astype(X.dtype)
+    factors, features = side_by_side([embed(kernel, X), gain])
+    return Product(factors), features
+
+
+class VaryingVariance(Wrapper, Embedded):
+    """k(x₁, x₂) = √(v(x₁) v(x₂)) · kernel(x₁, x₂), where v is `multiplier`.
+
+    Example:
+        >>> from jaxgp.kernels import Matern, VaryingVariance
+        >>> float(VaryingVariance(Matern(), lambda x: 1 + x[0])(3.0, 3.0))
+        4.0
+    """
+
+    multiplier: Callable[[Array], Array] = function()
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        variances = jax.vmap(lambda x: jnp.reshape(self.multiplier(x), ()))(X)
+        return modulated(self.kernel, X, root(variances))
+
+    def domain(self) -> str:
+        return "a multiplier of at least zero"
+
+
+class VaryingLengthscale(Wrapper, Embedded):
+    """A stationary kernel whose lengthscale ℓ is multiplied by a function of place (Paciorek).
+
+    With s = (ℓ(x₁)² + ℓ(x₂)²) / 2 for each input,
+    k = variance · Π √(ℓ(x₁) ℓ(x₂) / s) · correlation(Σ (x₁ - x₂)² / s).
+    `multiplier` returns one positive number, or one per input.
+
+    Example:
+        >>> from jaxgp.kernels import Matern, VaryingLengthscale
+        >>> kernel = VaryingLengthscale(Matern(), lambda x: 1 + x[0] ** 2)
+        >>> [round(float(kernel(t, t + 1)), 2) for t in (0.0, 5.0)]
+        [0.63, 0.97]
+    """
+
+    multiplier: Callable[[Array], Array] = function()
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.kernel, Stationary):
+            raise TypeError(f"VaryingLengthscale needs a Stationary kernel, not {self.kernel}.")
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        inner: Any = self.kernel
+        factors = jax.vmap(lambda x: jnp.ravel(self.multiplier(x)))(X)
+        if factors.shape[1] != 1:
+            per_input(factors.T, X.shape[1], "lengthscale multipliers")
+        factors = jnp.broadcast_to(jnp.where(factors > 0, factors, jnp.nan), X.shape)
+        return _Paciorek(inner), jnp.hstack([scaled(X - X[:1], inner.lengthscale), factors])
+
+    def domain(self) -> str:
+        return "a positive multiplier"
+
+
+class _Paciorek(Kernel):
+    """Its points are scaled coordinates, then the lengthscale multiplier of each."""
+
+    kernel: Stationary
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        inputs, r2, overlap = len(x1) // 2, jnp.zeros(()), jnp.ones(())
+        for k in range(inputs):
+            a, b = x1[inputs + k], x2[inputs + k]
+            precision = 2 / (a**2 + b**2)
+            r2, overlap = r2 + precision * (x1[k] - x2[k]) ** 2, overlap * a * b * precision
+        return self.kernel.variance * jnp.sqrt(overlap) * self.kernel.correlation(r2)
+
+    def geometry(self, X: Array) -> Array:
+        return X[:, : X.shape[1] // 2]
+
+
+class Blend(Embedded):
+    """k(x₁, x₂) = Σᵢ wᵢ(x₁) wᵢ(x₂) kᵢ(x₁, x₂): local kernels, weighted by inverse distance.
+
+    wᵢ(x) is proportional to ‖x - centreᵢ‖^(-power), scaled so that Σ wᵢ² = 1. So the
+    kernel is kᵢ at centre i, and its variance is everywhere an average of the local ones.
+
+    Example:
+        >>> from jaxgp.kernels import Blend, Matern
+        >>> kernel = Blend([Matern(variance=1.0), Matern(variance=3.0)], centres=[0.0, 2.0])
+        >>> [round(float(kernel(t, t)), 6) for t in (0.0, 1.0, 2.0)]
+        [1.0, 2.0, 3.0]
+    """
+
+    local: tuple[Kernel, ...] = eqx.field(converter=as_kernels)
+    centres: Parameter = known()
+    power: float = eqx.field(default=2.0, static=True, converter=float)
+
+    def __check_init__(self) -> None:
+        if np.shape(self.centres)[:1] != (len(self.local),) or not self.power > 0:
+            raise ValueError(
+                f"Blend needs a centre for each of its {len(self.local)} kernels and a positive "
+                f"power, but got centres of shape {np.shape(self.centres)} and power {self.power}."
+            )
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        centres = jnp.reshape(self.centres, (len(self.local), -1))
+        per_input(centres.T, X.shape[1], "coordinates in each centre")
+        squares = jnp.sum((X[:, None] - centres[None]) ** 2, axis=-1)
+        # Ratios to the nearest centre stay finite at the centres themselves.
+        least = jnp.min(squares, axis=1, keepdims=True)
+        ratios = jnp.where(squares == 0, 1.0, least / jnp.where(squares == 0, 1.0, squares))
+        weights = power(ratios, self.power / 2)
+        weights /= jnp.linalg.norm(weights, axis=1, keepdims=True)
+        parts = [modulated(kernel, X, w) for kernel, w in zip(self.local, weights.T, strict=True)]
+        terms, features = side_by_side(parts)
+        return Sum(terms), features
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        return self.replace(local=tuple(k.at_scale(X, variance, reach) for k in self.local))

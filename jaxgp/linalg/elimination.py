@@ -1,0 +1,111 @@
+"""Sparse Cholesky factorisation of BᵀD⁻¹B + diag(precisions), on the pattern of B.
+
+It is exact where every two parents of a node are themselves linked, and otherwise the
+incomplete factorisation with no fill. Nodes are eliminated last first. The update is
+arranged so that it never divides by a conditional variance, which vanishes at repeated sites.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.linalg.sets import scatter_add
+from jaxgp.linalg.triangular import Graph, rows_of, set_rows
+
+
+class Pattern(eqx.Module):
+    """A graph whose parents are listed earliest first, and where their pairs meet."""
+
+    graph: Graph
+    slots: (
+        Array | None
+    )  # from `geometry.graphs.pair_slots`; None if each list extends its last parent's
+    closed: bool = eqx.field(static=True)  # whether every pair meets
+
+
+class Update(NamedTuple):
+    """Node i given its parents and all the data.
+
+    Its variance is d / shrinkage, and its weights are b - d · correction.
+    """
+
+    precision: Array  # (n,) what the data at and below the node say of it
+    shrinkage: Array  # (n,) 1 + d · precision
+    correction: Array  # (n, w)
+
+
+def _pairs(pattern: Pattern, nodes: Array) -> tuple[Any, Any, Array]:
+    """Pairs a ≥ b of parents, and each one's address in a flat (n, w + 1) store, diagonal last."""
+    parents = jnp.where(nodes[:, None] >= 0, rows_of(pattern.graph.parents, nodes), -1)
+    width = parents.shape[1]
+    a, b = np.tril_indices(width, -1)
+    slots = b[None].astype(np.int32) if pattern.slots is None else rows_of(pattern.slots, nodes)
+    starts = jnp.where(parents >= 0, parents * (width + 1), -width - 1)
+    addresses = jnp.hstack([jnp.where(slots >= 0, starts[:, a] + slots, -1), starts + width])
+    diagonal = np.arange(width)
+    return np.append(a, diagonal), np.append(b, diagonal), addresses
+
+
+def eliminate(pattern: Pattern, weights: Array, variances: Array, precisions: Array) -> Update:
+    """Factorise, for (n, w) weights b, and (n,) conditional variances d and data precisions."""
+    count, width = weights.shape
+    pattern = jax.lax.optimization_barrier(pattern)
+
+    def update(b: Array, d: Array, gathered: Array) -> Update:
+        shrinkage = 1 + d * gathered[:, -1]
+        return Update(
+            gathered[:, -1],
+            shrinkage,
+            (gathered[:, :-1] + gathered[:, -1:] * b) / shrinkage[:, None],
+        )
+
+    def step(store: Array, nodes: Array) -> tuple[Array, None]:
+        b, d = rows_of(weights, nodes), rows_of(variances, nodes)
+        gathered = rows_of(store.reshape(count, width + 1), nodes)
+        correction = update(b, d, gathered).correction
+        updated = b - d[:, None] * correction
+        i, j, addresses = _pairs(pattern, nodes)
+        message = correction[:, i] * b[:, j] + updated[:, i] * gathered[:, j]
+        return scatter_add(store, addresses, message), None
+
+    store = jnp.pad(precisions[:, None], ((0, 0), (width, 0))).ravel()
+    if width:
+        store = jax.lax.scan(step, store, pattern.graph.steps, reverse=True)[0]
+    return update(weights, variances, store.reshape(count, width + 1))
+
+
+def selected_inverse(
+    pattern: Pattern, weights: Array, variances: Array, probes: Array
+) -> tuple[Array, Array]:
+    """The (n,) variances of the graph's Gaussian, and Cov(parents) @ probes, of shape (n, w).
+
+    This is Takahashi's recursion. Pairs off the pattern count as zero, which makes it the
+    exact adjoint of `eliminate` where that is incomplete too.
+    """
+    count, width = weights.shape
+    if not width:
+        return variances, probes
+    pattern = jax.lax.optimization_barrier(pattern)
+    square = np.zeros((width, width), np.int32)
+    square[np.tril_indices(width, -1)] = np.arange(width * (width - 1) // 2)
+    square = square + square.T + np.diag(width * (width - 1) // 2 + np.arange(width))
+
+    def step(stores: tuple[Array, Array], nodes: Array) -> tuple[tuple[Array, Array], None]:
+        store, products = stores
+        addresses = _pairs(pattern, nodes)[2]
+        among = jnp.where(addresses >= 0, rows_of(store.ravel(), addresses), 0.0)[:, square]
+        b = rows_of(weights, nodes)
+        both = jnp.einsum(
+            "nij,njc->nic", among, jnp.stack([b, rows_of(probes, nodes)], -1), precision="highest"
+        )
+        variance = rows_of(variances, nodes) + jnp.sum(both[..., 0] * b, axis=1)
+        store = set_rows(store, nodes, jnp.column_stack([both[..., 0], variance]))
+        return (store, set_rows(products, nodes, both[..., 1])), None
+
+    empty = jnp.zeros((count, width + 1), weights.dtype), jnp.zeros_like(weights)
+    store, products = jax.lax.scan(step, empty, pattern.graph.steps)[0]
+    return store[:, -1], products

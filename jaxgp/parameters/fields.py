@@ -1,0 +1,150 @@
+"""Declaring the fields of kernels, means and likelihoods."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+# Anything array-like on the way in, and a NumPy or JAX array once stored.
+Parameter: TypeAlias = Any
+
+
+class Domain(NamedTuple):
+    """The values that a parameter may take."""
+
+    name: str
+    low: float
+    high: float
+    includes_low: bool = False
+
+    def holds(self, values: NDArray) -> bool:
+        """Whether all the values are legal."""
+        above = values >= self.low if self.includes_low else values > self.low
+        return bool(np.all(np.isfinite(values) & above & (values <= self.high)))
+
+
+REAL, POSITIVE = Domain("real", -np.inf, np.inf), Domain("positive", 0.0, np.inf)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is a placeholder of a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(tree: Any) -> Any:
+    """NumPy for NumPy leaves, so that they keep all 64 bits; otherwise `jax.numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)) else np
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf is a floating-point number or array."""
+    return isinstance(leaf, float) or eqx.is_inexact_array(leaf)
+
+
+def _as_parameter(value: Any) -> Any:
+    if is_traced(value):
+        return jnp.asarray(value) * 1.0
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    # NumPy keeps all 64 bits whether or not JAX has them enabled.
+    return np.array(value, dtype=np.float64)
+
+
+def _field(domain: Domain, default: Any, **metadata: Any) -> Any:
+    return eqx.field(
+        default=default, converter=_as_parameter, metadata={"domain": domain, **metadata}
+    )
+
+
+def positive(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is above zero, and is learned on the log scale."""
+    return _field(POSITIVE, default)
+
+
+def non_negative(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is learned on the log scale, and may be given as zero."""
+    return _field(Domain("non-negative", 0.0, np.inf, includes_low=True), default)
+
+
+def real(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that may take any finite value."""
+    return _field(REAL, default)
+
+
+def between(low: float, high: float, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is above `low` and at most `high`."""
+    return _field(Domain(f"in ({low:g}, {high:g}]", low, high), default)
+
+
+def known(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that holds data, and is never learned."""
+    return _field(REAL, default, known=True)
+
+
+def function() -> Any:
+    """Declare a field that holds a JAX function. If that is a pytree, its arrays are learned."""
+    return eqx.field(converter=_as_pytree)
+
+
+def _as_pytree(value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"Expected a function, but got {value!r}.")
+    # A bare function as a leaf would keep `jax.jit` and `jax.grad` from taking the model.
+    return jax.tree_util.Partial(value) if jax.tree_util.all_leaves([value]) else value
+
+
+class Component(eqx.Module):
+    """An immutable pytree whose declared fields are checked when it is constructed."""
+
+    def __check_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            domain, value = field.metadata.get("domain"), getattr(self, field.name)
+            if domain and not is_traced(value) and not domain.holds(np.asarray(value)):
+                name = f"{type(self).__name__}.{field.name}"
+                raise ValueError(f"{name} must be finite and {domain.name}, but is {value}.")
+
+    def known_fields(self) -> tuple[str, ...]:
+        """The fields that hold data, and so are never learned."""
+        return tuple(
+            field.name for field in dataclasses.fields(self) if field.metadata.get("known")
+        )
+
+    def replace(self, **values: Any) -> Self:
+        """A copy with some fields replaced, unchecked."""
+        other = copy.copy(self)
+        for name, value in values.items():
+            object.__setattr__(other, name, value)
+        return other
+
+    def components(self) -> Iterator["Component"]:
+        """This component and every one inside it."""
+        yield self
+        inner = jax.tree.leaves(self, lambda node: node is not self and isinstance(node, Component))
+        for part in inner:
+            yield from part.components() if isinstance(part, Component) else ()
+
+    def domain(self) -> str | None:
+        """In words, which points the formula accepts, if not all. It gives NaN for others."""
+        return None
+
+    def check_domain(self, X: Any, evaluate: Callable[[Any], Any], name: str = "X") -> None:
+        """Raise if `evaluate(X)` shows a row to be outside the domain of some part."""
+        limited = [] if is_traced((self, X)) else [p for p in self.components() if p.domain()]
+        if not limited or not len(X) or is_traced(values := evaluate(X)):
+            return
+        if len(rows := np.flatnonzero(~np.isfinite(np.asarray(values)))):
+            needs = "; ".join(f"{type(part).__name__} needs {part.domain()}" for part in limited)
+            point = np.asarray(X)[rows[0]].tolist()
+            raise ValueError(f"Row {rows[0]} of {name}, {point}, is outside the domain: {needs}.")
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """The same tree with its floating-point leaves as JAX arrays of one dtype."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)

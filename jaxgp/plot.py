@@ -1,0 +1,180 @@
+"""Pictures of fits, posteriors and kernels. It needs matplotlib, from the `plot` extra.
+
+Each function draws on the axes given, or on a new figure, and returns the axes.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgp.fitting import Fit
+from jaxgp.inputs import as_points
+from jaxgp.kernels import Kernel
+from jaxgp.kernels.algebra import terms_of
+from jaxgp.posterior import Posterior
+from jaxgp.prediction import Prediction
+
+try:
+    from matplotlib import pyplot
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("jaxgp.plot needs matplotlib: pip install matplotlib") from error
+
+_MOST_DOTS = 5000
+
+
+def band(
+    t: Any, prediction: Prediction, *, level: float = 0.95, ax: Any = None, **style: Any
+) -> Any:
+    """A prediction's median at the (k,) inputs `t`, in its interval. `style` goes to the line."""
+    ax, (t, order) = ax or _axes(), _ascending(t)
+    (line,) = ax.plot(t, np.asarray(prediction.median)[order], **style)
+    low, high = (np.asarray(end)[order] for end in prediction.interval(level))
+    ax.fill_between(t, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    return ax
+
+
+def curve(
+    fit: Fit | Posterior,
+    t: Any = None,
+    *,
+    level: float = 0.95,
+    draws: int = 3,
+    seed: int = 0,
+    ax: Any = None,
+    **covariates: Any,
+) -> Any:
+    """A function of one input in the units of y: median, interval, draws, and a fit's data.
+
+    Args:
+        fit: A fit or a posterior.
+        t: Where to predict. The default spans the data.
+        level: The interval's probability.
+        draws: How many joint draws to add.
+        seed: For the draws.
+        ax: The axes.
+        **covariates: `covariates=` at `t`, if the fit has them.
+    """
+    t = _grid(fit, 1, 300)[0] if t is None else t
+    ax = band(
+        t, fit.predict(t, **covariates).response, level=level, ax=ax, color="C0", label="median"
+    )
+    paths = _model(fit).likelihood.inverse(fit.sample(jax.random.key(seed), t, draws, **covariates))
+    t, order = _ascending(t)
+    ax.plot(t, np.asarray(paths).T[order], color="C0", linewidth=0.6, alpha=0.6)
+    if isinstance(fit, Fit):
+        some = slice(None, None, 1 + len(fit.data.y) // _MOST_DOTS)
+        ax.plot(fit.data.X[some, 0], fit.data.y[some], "k.", markersize=3, label="data")
+    ax.set(xlabel=_names(fit)[0], ylabel="y")
+    return ax
+
+
+def maps(
+    fit: Fit | Posterior, *, resolution: int = 150, extent: Any = None, axes: Any = None
+) -> Any:
+    """Maps of the mean and standard deviation of a function of two inputs, in the units of y.
+
+    `extent` is (left, right, bottom, top), and by default spans the data. Any covariates
+    are taken as zero.
+    """
+    east, north = _grid(fit, 2, resolution)
+    if extent is not None:
+        east, north = (np.linspace(*ends, resolution) for ends in (extent[:2], extent[2:]))
+    points = np.stack(np.meshgrid(east, north), axis=-1).reshape(-1, 2)
+    width = fit.data.covariates.shape[1] if isinstance(fit, Fit) else 0
+    extra: Any = {"covariates": np.zeros((len(points), width))} if width else {}
+    prediction = fit.predict(points, **extra).response
+    axes = _axes(1, 2, figsize=(10, 4)) if axes is None else axes
+    panels = ("Mean", prediction.mean, "viridis"), ("Standard deviation", prediction.std, "magma_r")
+    for ax, (title, values, colours) in zip(axes, panels, strict=True):
+        mesh = ax.pcolormesh(
+            east, north, np.reshape(values, (resolution, resolution)), cmap=colours
+        )
+        ax.figure.colorbar(mesh, ax=ax)
+        ax.set(title=title, xlabel=_names(fit)[0], ylabel=_names(fit)[1])
+    return axes
+
+
+def components(
+    fit: Fit | Posterior, t: Any = None, *, level: float = 0.95, axes: Any = None
+) -> Any:
+    """One panel for each term of a sum kernel in one input, on the latent scale."""
+    terms, t = terms_of(_model(fit).kernel), _grid(fit, 1, 500)[0] if t is None else t
+    if axes is None:
+        axes = _axes(len(terms), 1, sharex=True, squeeze=False, figsize=(8, 1 + 1.6 * len(terms)))[
+            :, 0
+        ]
+    for place, (term, ax) in enumerate(zip(terms, axes, strict=True)):
+        band(t, fit.predict(t, component=place), level=level, ax=ax, color=f"C{place}").set(
+            title=str(term)
+        )
+    axes[-1].set(xlabel=_names(fit)[0])
+    return axes
+
+
+def kernel(
+    kernel: Kernel,
+    t: Any = None,
+    *,
+    anchor: Any = 0.0,
+    direction: Any = None,
+    ax: Any = None,
+    **style: Any,
+) -> Any:
+    """k(anchor, anchor + t · direction), by default along the first input.
+
+    `t` defaults to four lengthscales. With several inputs, give `anchor` as a whole point.
+    """
+    anchor = np.atleast_1d(np.asarray(anchor, float))
+    direction = np.eye(len(anchor))[0] if direction is None else np.atleast_1d(direction)
+    if t is None:
+        t = np.linspace(
+            0, 4 * np.max(getattr(kernel, "period", getattr(kernel, "lengthscale", 1.0))), 400
+        )
+    t = np.asarray(t, float)
+    with jax.enable_x64(True):
+        values = np.asarray(kernel.matrix(anchor[None], anchor + t[:, None] * direction))[0]
+    ax = ax or _axes()
+    ax.plot(t, values, **{"label": str(kernel)} | style)
+    ax.set(xlabel="distance", ylabel="covariance")
+    return ax
+
+
+def trace(fit: Fit, *, ax: Any = None) -> Any:
+    """How far below the final log-likelihood each step of a fit was."""
+    ax = ax or _axes()
+    ax.plot(fit.log_likelihood - fit.trace, ".-")
+    ax.set_yscale("symlog", linthresh=1e-3)
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.set(xlabel="step", ylabel="log-likelihood still to gain")
+    return ax
+
+
+def _axes(*shape: int, **options: Any) -> Any:
+    return pyplot.subplots(*shape, **{"figsize": (8, 3.5), "layout": "constrained"} | options)[1]
+
+
+def _ascending(t: Any) -> tuple[NDArray, NDArray]:
+    t = np.asarray(as_points(t, "t", 1))[:, 0]
+    return np.sort(t), np.argsort(t)
+
+
+def _model(fit: Fit | Posterior) -> Any:
+    return fit.model if isinstance(fit, Fit) else fit.gp
+
+
+def _names(fit: Fit | Posterior) -> list[str]:
+    names = fit.data.input_names if isinstance(fit, Fit) else None
+    return list(map(str, names or (["x"] if _sites(fit).shape[1] == 1 else ["x₀", "x₁"])))
+
+
+def _sites(fit: Fit | Posterior) -> NDArray:
+    return np.asarray(fit.data.X if isinstance(fit, Fit) else fit.X)
+
+
+def _grid(fit: Fit | Posterior, inputs: int, count: int) -> list[NDArray]:
+    X = _sites(fit)
+    if X.shape[1] != inputs:
+        raise ValueError(f"This plot is for {inputs} inputs, but the model has {X.shape[1]}.")
+    return [np.linspace(column.min(), column.max(), count) for column in X.T]

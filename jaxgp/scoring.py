@@ -1,0 +1,52 @@
+"""Fisher scoring as an optax optimiser."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+_RIDGE = 1e-8
+
+
+def fisher_scoring(longest_step: float = 1.0) -> Any:
+    """Step a parameter vector by -information⁻¹ gradient, backing off if the loss rises.
+
+    `jg.fit(X, y, optimizer=jg.fisher_scoring())` needs nothing more. In a loop of your own,
+    give `update` optax's line-search arguments `value`, `grad` and `value_fn`, and also
+    `information_fn`, from the vector to the (p, p) information of that loss.
+
+    Args:
+        longest_step: The most that any entry may move in one step.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxgp as jg
+        >>> scoring, theta = jg.fisher_scoring(), jnp.array([0.5])
+        >>> step, _ = scoring.update(
+        ...     4 * theta, scoring.init(theta), theta, value=0.5, grad=4 * theta,
+        ...     value_fn=lambda t: 2 * t[0] ** 2, information_fn=lambda t: jnp.array([[4.0]]),
+        ... )
+        >>> step.round(6).tolist()
+        [-0.5]
+    """
+
+    def update(
+        gradient: Array,
+        state: Any,
+        theta: Array,
+        *,
+        information_fn: Callable[[Array], Array],
+        **_: Any,
+    ) -> Any:
+        information = information_fn(theta)
+        # The ridge serves parameters that are redundant, or that the data no longer inform.
+        ridge = _RIDGE * jnp.diag(information) + jnp.abs(gradient) / (10 * longest_step)
+        step = -jnp.linalg.solve(information + jnp.diag(jnp.where(ridge > 0, ridge, 1.0)), gradient)
+        return step / jnp.maximum(1.0, jnp.abs(step).max() / longest_step), state
+
+    return optax.chain(
+        optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update),
+        optax.scale_by_backtracking_linesearch(12, decrease_factor=0.5, increase_factor=jnp.inf),
+    )

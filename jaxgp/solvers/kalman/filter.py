@@ -1,0 +1,236 @@
+"""The Kalman filter and smoother for one observation per step.
+
+Each recursion is a loop, or with `parallel` an associative scan of logarithmic depth
+(Särkkä and García-Fernández). The smoother is the adjoint form of Durbin and Koopman,
+which inverts nothing, so repeated times need no special care.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.linalg.sets import normal_log_density
+
+
+class Steps(NamedTuple):
+    """A state-space model and its data. Each field has a leading axis over time, or is one step."""
+
+    transition: Array  # (s, s)
+    shock: Array  # (s, s)
+    noise: Array  # infinite where nothing is observed
+    value: Array
+
+
+class Forecast(NamedTuple):
+    """What is known of a step before its observation, and how that observation differs."""
+
+    mean: Array  # (s, 1)
+    covariance: Array  # (s, s)
+    gain: Array  # (s, 1)
+    precision: Array  # of the observation
+    surprise: Array
+
+
+def _times(*factors: Array) -> Array:
+    """A product of small matrices, written out so that XLA fuses it."""
+
+    def pair(a: Array, b: Array) -> Array:
+        return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
+
+    return functools.reduce(pair, factors)
+
+
+def _read(readout: tuple[int, ...], matrix: Array) -> Array:
+    """H matrix, where h is the row with ones at `readout`."""
+    return functools.reduce(jnp.add, (matrix[k : k + 1] for k in readout))
+
+
+def _column(readout: tuple[int, ...], like: Array) -> Array:
+    return jnp.array([[k in readout] for k in range(len(like))], like.dtype)
+
+
+def _forecast(readout: tuple[int, ...], previous: tuple[Array, Array], step: Steps) -> Forecast:
+    mean = _times(step.transition, previous[0])
+    covariance = _times(step.transition, previous[1], step.transition.T) + step.shock
+    cross = _read(readout, covariance).T
+    precision = 1 / (_read(readout, cross)[0, 0] + step.noise)
+    surprise = step.value - _read(readout, mean)[0, 0]
+    return Forecast(mean, covariance, cross * precision, precision, surprise)
+
+
+def _update(readout: tuple[int, ...], forecast: Forecast) -> tuple[Array, Array]:
+    covariance = forecast.covariance - forecast.gain * _read(readout, forecast.covariance)
+    return forecast.mean + forecast.gain * forecast.surprise, (covariance + covariance.T) / 2
+
+
+def _nothing(steps: Steps) -> tuple[Array, Array]:
+    return jnp.zeros_like(steps.shock[0, :, :1]), jnp.zeros_like(steps.shock[0])
+
+
+def _before_each(states: Any, reverse: bool = False) -> Any:
+    """From the states after each step to those before it, starting from zero."""
+
+    def shift(x: Array) -> Array:
+        zero = jnp.zeros_like(x[:1])
+        return jnp.concatenate([x[1:], zero] if reverse else [zero, x[:-1]])
+
+    return jax.tree.map(shift, states)
+
+
+def _loop(step: Callable[[Any, Any], Any], start: Any, inputs: Any, reverse: bool = False) -> Any:
+    """The state before each step."""
+    return jax.lax.scan(lambda state, x: (step(state, x), state), start, inputs, reverse=reverse)[1]
+
+
+def _filtered(readout: tuple[int, ...], steps: Steps, parallel: bool) -> tuple[Array, Array]:
+    """For each step, the mean and covariance of the previous state given the data up to it."""
+    zero = _nothing(steps)
+    if not parallel:
+        return _loop(
+            lambda state, step: _update(readout, _forecast(readout, state, step)), zero, steps
+        )
+
+    def element(step: Steps) -> Any:
+        alone, seen = _forecast(readout, zero, step), _read(readout, step.transition)
+        evidence = seen.T * alone.precision
+        carried = step.transition - alone.gain * seen
+        return carried, *_update(readout, alone), evidence * step.value, evidence * seen
+
+    def compose(earlier: Any, later: Any) -> Any:
+        (A1, b1, C1, e1, J1), (A2, b2, C2, e2, J2) = earlier, later
+        damping = _inverse(jnp.eye(len(A1), dtype=A1.dtype) + _times(C1, J2))
+        ahead, back = _times(A2, damping), _times(damping, A1).T
+        return (
+            _times(ahead, A1),
+            _times(ahead, b1 + _times(C1, e2)) + b2,
+            _times(ahead, C1, A2.T) + C2,
+            _times(back, e2 - _times(J2, b1)) + e1,
+            _times(back, J2, A1) + J1,
+        )
+
+    return _before_each(jax.lax.associative_scan(jax.vmap(compose), jax.vmap(element)(steps))[1:3])
+
+
+def _inverse(matrix: Array) -> Array:
+    return 1 / matrix if len(matrix) == 1 else jnp.linalg.inv(matrix)
+
+
+def _adjoint_step(readout: tuple[int, ...], later: Any, inputs: tuple[Array, Forecast]) -> Any:
+    """From the adjoints (r, N) of a step's filtered state to those of its forecast, and back."""
+    (r, N), (transition, forecast) = later, inputs
+    h = _column(readout, transition)
+    weighted = _times(N, forecast.gain)
+    score = forecast.precision * forecast.surprise - _times(forecast.gain.T, r)[0, 0]
+    curvature = forecast.precision + _times(forecast.gain.T, weighted)[0, 0]
+    r, N = r + h * score, N - h * weighted.T - weighted * h.T + curvature * h * h.T
+    earlier = _times(transition.T, r), _times(transition.T, N, transition)
+    return earlier, (r, N, score, curvature)
+
+
+def _adjoints(readout: tuple[int, ...], steps: Steps, forecasts: Forecast, parallel: bool) -> Any:
+    step, zero = functools.partial(_adjoint_step, readout), _nothing(steps)
+    inputs = steps.transition, forecasts
+
+    def element(transition: Array, forecast: Forecast) -> Any:
+        carried = transition - forecast.gain * _read(readout, transition)
+        return carried.T, *step(zero, (transition, forecast))[0]
+
+    def compose(first: Any, then: Any) -> Any:
+        (L1, r1, N1), (L2, r2, N2) = first, then
+        return _times(L2, L1), _times(L2, r1) + r2, _times(L2, N1, L2.T) + N2
+
+    if parallel:
+        scanned = jax.lax.associative_scan(
+            jax.vmap(compose), jax.vmap(element)(*inputs), reverse=True
+        )
+        later = _before_each(scanned[1:], reverse=True)
+    else:
+        later = _loop(lambda state, x: step(state, x)[0], zero, inputs, reverse=True)
+    return jax.vmap(step)(later, inputs)[1]
+
+
+def _run(readout: tuple[int, ...], steps: Steps, parallel: bool) -> tuple[Any, Forecast]:
+    previous = _filtered(readout, steps, parallel)
+    return previous, jax.vmap(functools.partial(_forecast, readout))(previous, steps)
+
+
+def _whitened(forecasts: Forecast) -> Array:
+    return forecasts.surprise * jnp.sqrt(forecasts.precision)
+
+
+def _total(forecasts: Forecast) -> Array:
+    return jnp.sum(normal_log_density(jax.lax.rsqrt(forecasts.precision), _whitened(forecasts)))
+
+
+def whiten(readout: tuple[int, ...], parallel: bool, steps: Steps) -> Array:
+    """The (n,) standardised innovations."""
+    return _whitened(_run(readout, steps, parallel)[1])
+
+
+def smooth(
+    readout: tuple[int, ...], parallel: bool, steps: Steps, weights: Array
+) -> tuple[Array, Array]:
+    """The (n,) means and variances of weights · state, given all the data."""
+    forecasts = _run(readout, steps, parallel)[1]
+
+    def one(forecast: Forecast, r: Array, N: Array) -> tuple[Array, Array]:
+        row = weights[None]
+        cross = _times(row, forecast.covariance)
+        mean = _times(row, forecast.mean) + _times(cross, r)
+        return mean[0, 0], (_times(cross, row.T) - _times(cross, N, cross.T))[0, 0]
+
+    return jax.vmap(one)(forecasts, *_adjoints(readout, steps, forecasts, parallel)[:2])
+
+
+def simulate(readout: tuple[int, ...], parallel: bool, transitions: Array, kicks: Array) -> Array:
+    """The (n,) values of h · state, where state[t] = transitions[t] state[t-1] + kicks[t]."""
+
+    def advance(state: Array, step: Any) -> Array:
+        return _times(step[0], state) + step[1]
+
+    def compose(first: Any, then: Any) -> Any:
+        return _times(then[0], first[0]), advance(first[1], then)
+
+    inputs = transitions, kicks[..., None]
+    if parallel:
+        states = jax.lax.associative_scan(jax.vmap(compose), inputs)[1]
+    else:
+        states = jax.vmap(advance)(_loop(advance, jnp.zeros_like(inputs[1][0]), inputs), inputs)
+    return jax.vmap(functools.partial(_read, readout))(states)[:, 0, 0]
+
+
+def covariance_times(
+    readout: tuple[int, ...], parallel: bool, steps: Steps, vector: Array
+) -> Array:
+    """The prior covariance of the function at all steps, times an (n,) vector."""
+    run = functools.partial(simulate, readout, parallel, steps.transition)
+    (on_kicks,) = jax.vjp(run, jnp.zeros_like(steps.shock[..., 0]))[1](vector)
+    return run(jnp.sum(steps.shock * on_kicks[:, None], axis=-1))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def log_density(readout: tuple[int, ...], parallel: bool, steps: Steps) -> Array:
+    """The log density of all the values."""
+    return _total(_run(readout, steps, parallel)[1])
+
+
+@log_density.defjvp
+def _derivative_by_smoothing(
+    readout: tuple[int, ...], parallel: bool, primals: Any, tangents: Any
+) -> Any:
+    # The smoother's adjoints are the gradient, so nothing differentiates through the loop.
+    def gradient(
+        step: Steps, previous: Any, r: Array, N: Array, score: Array, curvature: Array
+    ) -> Steps:
+        twice_shock = r * r.T - N
+        transition = r * previous[0].T + _times(twice_shock, step.transition, previous[1])
+        return Steps(transition, twice_shock / 2, (score**2 - curvature) / 2, -score)
+
+    (steps,), (change,) = primals, tangents
+    previous, forecasts = _run(readout, steps, parallel)
+    slopes = jax.vmap(gradient)(steps, previous, *_adjoints(readout, steps, forecasts, parallel))
+    return _total(forecasts), sum(jnp.sum(a * b) for a, b in zip(slopes, change, strict=True))

@@ -1,0 +1,186 @@
+"""The Kalman solver behind the solver contract."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.kernels import Kernel
+from jaxgp.linalg.semidefinite import matmul
+from jaxgp.parameters import is_traced
+from jaxgp.solvers.base import Conditioned, Plan, Prior, Sites, Solver, cross_products
+from jaxgp.solvers.kalman import filter as kalman
+from jaxgp.solvers.kalman.statespace import check_kernel, dynamics, readout
+from jaxgp.solvers.target import Target
+
+
+class Kalman(Solver):
+    """The exact likelihood, predictions and draws in O(n), for one input.
+
+    It takes half-integer `Matern` kernels, `Wiener`, `Constant`, and their sums and
+    multiples. Times may be unsorted or repeated.
+
+    Args:
+        parallel: Use an associative scan instead of a loop. The default is to do so when
+            JAX's default device is an accelerator.
+
+    Example:
+        >>> import jaxgp as jg
+        >>> X, y = [2.0, 0.0, 1.0], [0.4, 0.3, -0.1]
+        >>> gp = jg.GP(jg.kernels.Matern())
+        >>> round(float(jg.log_likelihood(gp, jg.Kalman().plan(X), X, y)), 3)
+        -2.879
+    """
+
+    parallel: bool | None = eqx.field(default=None, static=True)
+
+    def _plan(self, sites: Sites, X: Any, kernel: Kernel | None) -> Plan:
+        if X.shape[1] != 1:
+            raise ValueError(f"Kalman takes one input, but X has {X.shape[1]}. Use jg.Vecchia().")
+        if kernel is not None:
+            check_kernel(kernel)
+        order = (jnp if is_traced(X) else np).argsort(X[:, 0], stable=True).astype(np.int32)
+        parallel = jax.default_backend() != "cpu" if self.parallel is None else self.parallel
+        return KalmanPlan(sites, jax.device_put(order), parallel)
+
+    def __str__(self) -> str:
+        return "Kalman"
+
+
+class KalmanPlan(Plan):
+    """The order of the times."""
+
+    order: Array
+    parallel: bool = eqx.field(static=True)
+
+    @property
+    def factor_size(self) -> int:
+        return 64  # no matrix is factorised, but rounding builds up over the filter's memory
+
+    def log_density(self, prior: Prior, residual: Array) -> Array:
+        order = self._sorted(prior.X)
+        ones, steps = _steps(
+            prior.kernel, prior.X[order, 0], self.noise(prior)[order], residual[order]
+        )
+        return kalman.log_density(ones, self.parallel, steps)
+
+    def gram(self, prior: Prior, columns: Array) -> Array:
+        order = self._sorted(prior.X)
+
+        def whiten(column: Array) -> Array:
+            ones, steps = _steps(prior.kernel, prior.X[order, 0], self.noise(prior)[order], column)
+            return kalman.whiten(ones, self.parallel, steps)
+
+        return cross_products(jax.vmap(whiten, 1, 1)(columns[order]))
+
+    def condition(self, prior: Prior, columns: Array) -> Conditioned:
+        check_kernel(prior.kernel)
+        order = self._sorted(prior.X)
+        data = prior.X[order, 0], self.noise(prior)[order], columns[order]
+        return Smoother(prior.kernel, *data, self.parallel)
+
+    def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
+        order = self._sorted(X)
+        paths = _paths(key, kernel, X[order, 0], count, self.parallel)
+        return jnp.zeros_like(paths).at[:, order].set(paths)
+
+    def _sorted(self, X: Array) -> Array:
+        """The planned order, unless the times have since moved past each other."""
+        times, order = jax.lax.optimization_barrier((jax.lax.stop_gradient(X[:, 0]), self.order))
+        ascending = jnp.all(jnp.diff(times[order]) >= 0)
+        return jax.lax.cond(
+            ascending, lambda: order, lambda: jnp.argsort(times).astype(order.dtype)
+        )
+
+
+def _steps(kernel: Kernel, times: Array, noise: Array, values: Array) -> tuple[Any, kalman.Steps]:
+    """The entries of the state that add up to the function, and the filter's input."""
+    model = dynamics(kernel, times)
+    ones = tuple(np.flatnonzero(model.value).tolist())
+    return ones, kalman.Steps(model.transitions, model.shocks, noise, values)
+
+
+def _paths(key: Array, kernel: Kernel, times: Array, count: int, parallel: bool) -> Array:
+    """(count, n) prior draws at ascending times."""
+    ones, steps = _steps(kernel, times, times, times)
+    # Shocks vanish between equal times, and their entries differ hugely in size.
+    variances = jnp.diagonal(steps.shock, axis1=1, axis2=2)
+    alive = variances > jnp.finfo(times.dtype).tiny ** 0.5
+    coupled = alive[:, :, None] & alive[:, None, :]
+    identity = jnp.eye(alive.shape[1], dtype=times.dtype)[None]
+    roots = jnp.linalg.cholesky(jnp.where(coupled, steps.shock, identity)) * coupled
+
+    def path(key: Array) -> Array:
+        kicks = jnp.sum(roots * jax.random.normal(key, alive.shape, times.dtype)[:, None], axis=-1)
+        return kalman.simulate(ones, parallel, steps.transition, kicks)
+
+    return jax.lax.map(path, jax.random.split(key, count), batch_size=_batch(times, count))
+
+
+def _batch(times: Array, count: int) -> int:
+    return max(1, min(count, 2**20 // len(times)))
+
+
+class Smoother(Conditioned):
+    """The sorted data. New times join them as steps at which nothing is observed."""
+
+    kernel: Kernel
+    times: Array
+    noise: Array
+    values: Array
+    parallel: bool = eqx.field(static=True)
+
+    @eqx.filter_jit
+    def marginals(self, X_new: Any, target: Target) -> tuple[Array, Array]:
+        times, noise, values, places = self._merged(X_new)
+        mean, variance = self._smooth(times, noise, values, target)
+        return mean[places], variance[places]
+
+    @eqx.filter_jit
+    def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
+        times, noise, values, places = self._merged(X_new)
+        ones, steps = _steps(self.kernel, times, noise, values[:, 0])
+        weights = jnp.zeros((len(matrix), len(times)), times.dtype).at[:, places].set(matrix)
+        spread = jax.vmap(
+            lambda row: kalman.covariance_times(ones, self.parallel, steps, row), out_axes=1
+        )(weights)
+        means = self._smooth(times, noise, jnp.hstack([values, spread]), Target())[0][places]
+        kept = values.shape[1]
+        return means[:, :kept], matmul(matrix, spread[places] - means[:, kept:])
+
+    def _smooth(
+        self, times: Array, noise: Array, columns: Array, target: Target
+    ) -> tuple[Array, Array]:
+        def one(values: Array) -> tuple[Array, Array]:
+            ones, steps = _steps(self.kernel, times, noise, values)
+            return kalman.smooth(ones, self.parallel, steps, readout(self.kernel, times, target))
+
+        return jax.vmap(one, 1, (1, None))(columns)
+
+    @eqx.filter_jit
+    def draws(self, key: Array, X_new: Array, count: int) -> Array:
+        # A prior path, corrected by smoothing how the data differ from that path's own data.
+        times, noise, values, places = self._merged(X_new)
+        deviations = jnp.sqrt(jnp.where(jnp.isinf(noise), 1.0, noise))
+
+        def draw(keys: Array) -> Array:
+            path = _paths(keys[0], self.kernel, times, 1, self.parallel)[0]
+            fake = path + deviations * jax.random.normal(keys[1], path.shape, path.dtype)
+            mean, _ = self._smooth(times, noise, values[:, :1] - fake[:, None], Target())
+            return (path + mean[:, 0])[places]
+
+        return jax.lax.map(draw, jax.random.split(key, (count, 2)), batch_size=_batch(times, count))
+
+    def _merged(self, X_new: Array) -> tuple[Array, Array, Array, Array]:
+        """Times, noise and values of all steps, and the step of each new point."""
+        new = X_new[:, 0]
+        order = jnp.argsort(new)
+        slots = jnp.searchsorted(self.times, new[order], side="right") + jnp.arange(len(new))
+        places = jnp.zeros_like(slots).at[order].set(slots)
+        is_new = jnp.zeros(len(self.times) + len(new), bool).at[slots].set(True)
+        source = jnp.cumsum(~is_new) - 1
+        times = self.times[source].at[places].set(new)
+        return times, jnp.where(is_new, jnp.inf, self.noise[source]), self.values[source], places

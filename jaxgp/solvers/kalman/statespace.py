@@ -1,0 +1,145 @@
+"""Kernels of one input as linear stochastic differential equations."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp import kernels
+from jaxgp.kernels.algebra import terms_of
+from jaxgp.kernels.matern import HALF_INTEGERS
+from jaxgp.kernels.stationary import per_input
+from jaxgp.solvers.target import Target
+
+_SERIES_TERMS = 18
+
+
+class Dynamics(NamedTuple):
+    """state[t] = transitions[t] state[t-1] + N(0, shocks[t]), starting from zero."""
+
+    transitions: Array  # (n, s, s)
+    shocks: Array  # (n, s, s)
+    value: NDArray  # (s,) the function is value · state
+    slope: Array  # (s,) and its derivative, if it has one, is slope · state
+
+
+def check_kernel(kernel: kernels.Kernel) -> None:
+    """Raise unless the kernel has a state-space form."""
+    if type(kernel) is kernels.Sum:
+        for term in kernel.terms:
+            check_kernel(term)
+    elif type(kernel) is kernels.Scaled:
+        check_kernel(kernel.kernel)
+    elif not _is_markov(kernel):
+        raise ValueError(
+            f"Kalman takes Matern with nu in {HALF_INTEGERS}, Wiener, Constant, and their sums "
+            f"and multiples, but not this {kernel}. Use jg.Vecchia() or jg.Exact()."
+        )
+
+
+def _is_markov(kernel: Any) -> bool:
+    if type(kernel) in (kernels.Matern, kernels.OrnsteinUhlenbeck):
+        return kernel.nu in HALF_INTEGERS
+    return type(kernel) in (kernels.Wiener, kernels.Constant)
+
+
+def dynamics(kernel: Any, times: Array) -> Dynamics:
+    """The kernel's state-space model at ascending times."""
+    check_kernel(kernel)
+    if type(kernel) is kernels.Sum:
+        return _stacked([dynamics(term, times) for term in kernel.terms])
+    if type(kernel) is kernels.Scaled:
+        inner = dynamics(kernel.kernel, times)
+        return inner._replace(shocks=kernel.variance * inner.shocks)
+    if isinstance(kernel, kernels.Matern):
+        return _matern(kernel, times)
+    if type(kernel) is kernels.Wiener:
+        growth = jnp.where(times < kernel.start, jnp.nan, jnp.diff(times, prepend=kernel.start))
+    else:
+        growth = jnp.zeros_like(times).at[0].set(1.0)
+    shocks = (kernel.variance * growth)[:, None, None]
+    return Dynamics(jnp.ones_like(shocks), shocks, np.ones(1), jnp.zeros(1, times.dtype))
+
+
+def readout(kernel: kernels.Kernel, times: Array, target: Target) -> Array:
+    """The (s,) weights of the state that give the target."""
+    rows = []
+    for place, term in enumerate(terms_of(kernel)):
+        part = dynamics(term, times[:1])
+        row = part.value if target.derivative is None else part.slope
+        rows.append(row * (target.terms is None or place in target.terms))
+    return jnp.concatenate(rows).astype(times.dtype)
+
+
+def _stacked(parts: list[Dynamics]) -> Dynamics:
+    edges = np.cumsum([0, *(len(part.value) for part in parts)])
+
+    def block_diagonal(blocks: list[Array]) -> Array:
+        margins = [
+            ((0, 0), (0, 0), (edges[k], edges[-1] - edges[k + 1])) for k in range(len(parts))
+        ]
+        return jnp.concatenate(list(map(jnp.pad, blocks, margins)), axis=1)
+
+    return Dynamics(
+        block_diagonal([part.transitions for part in parts]),
+        block_diagonal([part.shocks for part in parts]),
+        np.concatenate([part.value for part in parts]),
+        jnp.concatenate([part.slope for part in parts]),
+    )
+
+
+def _matern(kernel: kernels.Matern, times: Array) -> Dynamics:
+    """The state is f and its derivatives, with time in units of lengthscale / √(2ν)."""
+    powers, moments = _matern_constants(int(kernel.nu) + 1)
+    rate = math.sqrt(2 * kernel.nu) / per_input(kernel.lengthscale, 1).reshape(())
+    # After a very long gap the state is stationary, which is also how it starts.
+    gaps = jnp.concatenate(
+        [jnp.full(1, 1e3, times.dtype), jnp.minimum(rate * jnp.diff(times), 1e3)]
+    )
+    decayed = [jnp.exp(-gaps) * gaps**k for k in range(len(powers))]
+    shares = [kernel.variance * share for share in _gamma_shares(len(moments), 2 * gaps)]
+    value, slope = np.eye(len(powers), len(powers) + 1).T[:2]
+    return Dynamics(
+        _mix(decayed, powers), _mix(shares, moments), value, rate * slope.astype(times.dtype)
+    )
+
+
+def _mix(weights: list[Array], matrices: NDArray) -> Array:
+    terms = zip(weights, matrices.astype(weights[0].dtype), strict=True)
+    return functools.reduce(jnp.add, (w[:, None, None] * matrix[None] for w, matrix in terms))
+
+
+@functools.cache
+def _matern_constants(order: int) -> tuple[NDArray, NDArray]:
+    """Pₖ and Mⱼ such that A(τ) = e^(-τ) Σ τᵏ Pₖ and Q(τ) = Σ P(j + 1, 2τ) Mⱼ at unit variance."""
+    drift = np.eye(order, k=1)
+    drift[-1] = [-math.comb(order, k) for k in range(order)]
+    nilpotent = drift + np.eye(order)
+    powers = np.array(
+        [np.linalg.matrix_power(nilpotent, k) / math.factorial(k) for k in range(order)]
+    )
+    moments = np.zeros((2 * order - 1, order, order))
+    for i, j in np.ndindex(order, order):
+        weight = math.factorial(i + j) / 2 ** (i + j + 1)
+        moments[i + j] += weight * np.outer(powers[i][:, -1], powers[j][:, -1])
+    return powers, moments / moments.sum(axis=0)[0, 0]
+
+
+def _gamma_shares(count: int, x: Array) -> list[Array]:
+    """The regularised incomplete gamma functions P(1, x) to P(count, x).
+
+    A series keeps their relative accuracy at small x, so that the shocks between close
+    times stay positive semidefinite.
+    """
+    poisson = [jnp.exp(-x) * x**k / math.factorial(k) for k in range(count + 1)]
+    series = jnp.ones_like(x)
+    for k in range(count + _SERIES_TERMS, count, -1):
+        series = 1 + series * jnp.minimum(x, 2.0) * (1 / k)
+    shares = [jnp.where(x < 1, poisson[count] * series, 1 - sum(poisson[:count]))]
+    for k in range(count - 1, 0, -1):
+        shares.insert(0, shares[0] + poisson[k])
+    return shares

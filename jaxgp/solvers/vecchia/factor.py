@@ -1,0 +1,76 @@
+"""The sparse factor of a Vecchia approximation, as a linear operator."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.linalg.triangular import Graph, solve, spread, weighted_sum
+
+
+class Factor(eqx.Module):
+    """Σ⁻¹ = U Uᵀ, where column i of the sparse U whitens row i given its neighbours.
+
+    It is a pytree, and its products are differentiable. They take vectors of shape (n,) or
+    (n, c), in the caller's row order, and cost O(n m) each. `jg.factor` makes one.
+    """
+
+    rows: Array  # the caller's row at each node
+    graph: Graph
+    weights: Array
+    deviations: Array
+
+    def whiten(self, y: Any) -> Array:
+        """Uᵀ y, which is standard normal if y ~ N(0, Σ)."""
+        return self._apply(Factor._whiten, y)
+
+    def colour(self, e: Any) -> Array:
+        """U⁻ᵀ e, which is N(0, Σ) if e is standard normal. It undoes `whiten`."""
+        return self._apply(Factor._colour, e)
+
+    def precision_times(self, y: Any) -> Array:
+        """Σ⁻¹ y."""
+        return self._apply(Factor._precision_times, y)
+
+    @property
+    def log_determinant(self) -> Array:
+        """The logarithm of the determinant of Σ."""
+        return 2 * jnp.sum(jnp.log(self.deviations))
+
+    def to_scipy(self) -> Any:
+        """U as a SciPy CSC array. With both axes in the plan's order, it is upper triangular."""
+        from scipy.sparse import csc_array
+
+        rows = np.asarray(self.rows)
+        members = np.column_stack([self.graph.parents, np.arange(len(rows))])
+        values = np.column_stack([-np.asarray(self.weights), np.ones(len(rows))])
+        values /= np.asarray(self.deviations)[:, None]
+        present = members >= 0
+        places = rows[members[present]], rows[np.nonzero(present)[0]]
+        return csc_array((values[present], places), shape=(len(rows), len(rows)))
+
+    def _apply(self, operation: Any, vectors: Any) -> Array:
+        vectors = jnp.asarray(vectors, self.weights.dtype)
+        if vectors.ndim not in (1, 2) or len(vectors) != len(self.rows):
+            raise ValueError(
+                f"The factor has {len(self.rows)} rows, but got shape {vectors.shape}."
+            )
+        return _in_nodes(self, operation, vectors)
+
+    def _whiten(self, y: Array) -> Array:
+        return (y - weighted_sum(self.graph.parents, self.weights, y)) / self.deviations[:, None]
+
+    def _colour(self, e: Array) -> Array:
+        return solve(self.graph, self.weights, e * self.deviations[:, None])
+
+    def _precision_times(self, y: Array) -> Array:
+        scaled = self._whiten(y) / self.deviations[:, None]
+        return scaled - spread(self.graph.parents, self.weights, scaled)
+
+
+@eqx.filter_jit
+def _in_nodes(factor: Factor, operation: Any, vectors: Array) -> Array:
+    result = operation(factor, vectors.reshape(len(vectors), -1)[factor.rows])
+    return jnp.zeros_like(result).at[factor.rows].set(result).reshape(vectors.shape)

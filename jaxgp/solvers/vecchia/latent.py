@@ -1,0 +1,125 @@
+"""Vecchia approximations that condition on latent values: NNGP, SGV and MRA."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.geometry.graphs import pair_slots, schedule
+from jaxgp.kernels.base import embed
+from jaxgp.linalg import conditionals
+from jaxgp.linalg.elimination import Pattern
+from jaxgp.linalg.triangular import Graph, weighted_sum
+from jaxgp.solvers.base import Conditioned, Prior, Sites, cross_products
+from jaxgp.solvers.vecchia import smoothing
+from jaxgp.solvers.vecchia.plan import Layout, VecchiaPlan, inverse_permutation
+from jaxgp.solvers.vecchia.prediction import Latents, SparseConditioned
+from jaxgp.solvers.vecchia.prediction_sets import Reach
+
+LARGEST_FILLED = 500  # up to so many points, the posterior factor may fill in completely
+_LARGEST_PAIR_TABLE = 2**33  # bytes
+
+
+class LatentPlan(VecchiaPlan):
+    """Each latent value conditions on some neighbours' latent values, and the others' data."""
+
+    pattern: Pattern  # of the posterior factor
+    latent: Array | None  # (n, m) which neighbours are latent; None if all are
+    picks: Array | None  # (n, w) each parent's place in the set; None if the two agree
+    regions: Array | None = None  # for MRA, the node whose chain a new point nearby inherits
+
+    @classmethod
+    def of(
+        cls, sites: Sites, layout: Layout, parents: NDArray, latent: NDArray, reach: Reach
+    ) -> Self:
+        """From each node's neighbours, and which of them are latent."""
+        rows, count = parents.shape
+        positions = np.append(inverse_permutation(layout.order), np.int32(rows))
+        picks = np.argsort(np.where(latent, positions[parents], rows), axis=1, kind="stable")
+        picks = np.where(np.take_along_axis(latent, picks, axis=1), picks, count)[
+            :, : latent.sum(axis=1).max()
+        ]
+        linked = np.take_along_axis(
+            np.pad(parents, ((0, 0), (0, 1)), constant_values=-1), picks, axis=1
+        )
+
+        pairs = linked.shape[1] * (linked.shape[1] - 1) // 2
+        if rows * pairs > _LARGEST_PAIR_TABLE:
+            raise ValueError(
+                f"Latent conditioning needs {rows * pairs / 2**30:,.0f} GiB to plan {rows:,} points "
+                f"with {count} neighbours. Use fewer neighbours, or conditioning='response'."
+            )
+        slots: Any = np.full((rows, pairs), -1, np.min_scalar_type(-count - 1))
+        closed = pair_slots(linked, slots)
+        if not closed and rows <= LARGEST_FILLED:
+            linked = np.where(np.arange(rows - 1) < positions[:-1, None], layout.order[:-1], -1)
+            picks = np.full((rows, rows + 1), count)
+            np.put_along_axis(
+                picks, np.where(latent, positions[parents], rows), np.arange(count)[None], axis=1
+            )
+            picks, slots, closed = picks[:, :-2], None, True
+
+        sets = np.column_stack([parents, np.arange(rows, dtype=np.int32)])
+        linked_sets = np.column_stack([linked, sets[:, -1]])
+        graph = Graph(linked, schedule(linked_sets, 1, layout.order))
+        arrays = (
+            layout,
+            sets,
+            schedule(sets, 1, layout.order),
+            graph,
+            slots,
+            picks.astype(np.min_scalar_type(count)),
+        )
+        layout, sets, steps, graph, slots, picks = jax.device_put(arrays)
+        mixed = None if np.array_equal(latent, parents >= 0) else jnp.asarray(latent)
+        return cls(
+            sites, layout, sets, steps, 1, reach, Pattern(graph, slots, closed), mixed, picks
+        )
+
+    def log_density(self, prior: Prior, residual: Array) -> Array:
+        return smoothing.log_density(self.pattern, *self._field(prior, residual[:, None]))
+
+    def gram(self, prior: Prior, columns: Array) -> Array:
+        field, *data = self._field(prior, columns)
+        smoothed = smoothing.Smoothed.of(self.pattern, field)
+        return cross_products(smoothed.best(smoothed.wanted(*data))[1])
+
+    def condition(self, prior: Prior, columns: Array) -> Conditioned:
+        field, shift, y = self._field(prior, columns)
+        smoothed = smoothing.Smoothed.of(self.pattern, field)
+        # Where latent values lean on nearby data, those data predict better than they do.
+        extended = self.latent is None
+        latents = Latents(
+            smoothed, smoothed.best(smoothed.wanted(shift, y))[0], self.layout.rows, self.regions
+        )
+        prior = self._in_nodes(prior)._replace(noise=field.noise)
+        return SparseConditioned(
+            prior, y, self.layout.order, self.reach, latents if extended else None, latents
+        )
+
+    def _field(self, prior: Prior, columns: Array) -> tuple[smoothing.Field, Array, Array]:
+        """By node: the field, what observed neighbours add to its means, and the data."""
+        prior, y, sets = self._in_nodes(prior), columns[self.layout.rows], self.sets
+        kernel, points = embed(prior.kernel, prior.X)
+        noise = self.noise(Prior(kernel, points, prior.noise))
+        diagonal = self.diagonal(Prior(kernel, points, jnp.zeros_like(noise)))
+        if self.latent is not None:
+            # A second copy of the points, with noise, stands for the observations.
+            observed = jnp.pad(~self.latent, ((0, 0), (0, 1))) & (sets >= 0)
+            sets = jnp.where(observed, sets + len(y), sets)
+            points, diagonal = (
+                jnp.concatenate([points, points]),
+                jnp.append(diagonal, diagonal + noise),
+            )
+        weights, deviations = conditionals.regress(kernel, points, diagonal, sets)
+        shift = jnp.zeros_like(y)
+        if self.latent is not None:
+            shift = weighted_sum(self.sets[:, :-1], jnp.where(self.latent, 0.0, weights), y)
+        if self.picks is not None:
+            weights = jnp.take_along_axis(
+                jnp.pad(weights, ((0, 0), (0, 1))), self.picks.astype(np.int32), axis=1
+            )
+        return smoothing.Field(weights, deviations**2, noise), shift, y

@@ -1,0 +1,53 @@
+"""Checks on the options of the Vecchia solvers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def whole_numbers(value: Any) -> Any:
+    """An int, or a private copy of an integer array. Names and None pass."""
+    if isinstance(value, str) or value is None:
+        return value
+    array = np.array(value)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"Counts, orderings and neighbours must be whole numbers, not {value}.")
+    return array if array.ndim else int(array)
+
+
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    """Raise unless the value is one of the names."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    """Raise unless the value is a whole number of at least `least`."""
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def checked_order(order: NDArray, rows: int) -> NDArray:
+    """A permutation of the rows."""
+    if len(order) != rows:
+        raise ValueError(f"The ordering has {len(order)} entries, but X has {rows} rows.")
+    if len(absent := np.setdiff1d(np.arange(rows), order)):
+        raise ValueError(f"The ordering must hold each row once, but lacks row {absent[0]}.")
+    return order
+
+
+def checked_neighbors(positions: NDArray, rows: int) -> NDArray:
+    """For each position, distinct earlier positions or -1."""
+    if len(positions) != rows:
+        raise ValueError(f"neighbors has {len(positions)} rows, but X has {rows}.")
+    ascending = np.sort(positions, axis=1)
+    illegal = (positions < -1) | (positions >= np.arange(rows)[:, None])
+    repeated = (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] >= 0)
+    if len(bad := np.flatnonzero(illegal.any(axis=1) | repeated.any(axis=1))):
+        raise ValueError(
+            f"Row {bad[0]} of neighbors must list distinct earlier positions or -1, "
+            f"but is {positions[bad[0]].tolist()}."
+        )
+    return positions

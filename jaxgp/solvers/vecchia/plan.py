@@ -1,0 +1,116 @@
+"""What all Vecchia plans share: an ordering, conditioning sets, and the factor they give.
+
+Inside a plan, points are *nodes*: rows renumbered so that near points are near in memory.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.geometry import KDTree, build_tree
+from jaxgp.kernels import Kernel
+from jaxgp.kernels.base import embed, neighbor_space
+from jaxgp.linalg import conditionals
+from jaxgp.linalg.sets import System, information
+from jaxgp.linalg.triangular import Graph, set_rows
+from jaxgp.parameters import cast, is_traced
+from jaxgp.solvers.base import Plan, Prior
+from jaxgp.solvers.vecchia.factor import Factor
+from jaxgp.solvers.vecchia.prediction_sets import Reach
+
+
+def planning_tree(X: Any, kernel: Kernel | None) -> tuple[NDArray, KDTree]:
+    """The sites in the kernel's geometry, and a tree of them."""
+    if is_traced((X, kernel)):
+        raise TypeError("This solver plans on the host: call plan(X) outside jit, grad and vmap.")
+    points = np.asarray(X, np.float64)
+    if kernel is not None:
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            kernel.check_domain(points, kernel.diagonal)
+            points = np.asarray(neighbor_space(cast(kernel, np.float64), points))
+    return points, build_tree(points)
+
+
+class Layout(NamedTuple):
+    """How nodes relate to the caller's rows and to positions in the ordering."""
+
+    rows: Any  # (n,) the row of each node
+    order: Any  # (n,) the node at each position
+
+    @classmethod
+    def of(cls, tree: KDTree, order: NDArray) -> "Layout":
+        """Nodes in the tree's order, from the row at each position."""
+        return cls(tree.rows, inverse_permutation(tree.rows)[order])
+
+
+def inverse_permutation(permutation: NDArray) -> NDArray:
+    """The place of each number in a permutation."""
+    places = np.empty(len(permutation), np.int32)
+    places[permutation] = np.arange(len(permutation))
+    return places
+
+
+class VecchiaPlan(Plan):
+    """An ordering and its conditioning sets."""
+
+    layout: Layout
+    sets: Array  # nodes, with the targets last; with one target, set i is node i's
+    steps: Array  # an order in which to sweep over the nodes
+    targets: int = eqx.field(static=True)
+    reach: Reach = eqx.field(static=True)
+
+    @property
+    def order(self) -> NDArray:
+        """(n,): the row at each position."""
+        return np.asarray(self.layout.rows)[np.asarray(self.layout.order)]
+
+    @property
+    def neighbors(self) -> NDArray:
+        """(n, m): for each position, the earlier positions it conditions on, padded with -1."""
+        order = np.asarray(self.layout.order)
+        return np.append(inverse_permutation(order), -1)[np.asarray(self._graph().parents)[order]]
+
+    @property
+    def factor_size(self) -> int:
+        return max(self.sets.shape[1], self.reach.observed + self.reach.earlier + 1)
+
+    def factor(self, prior: Prior) -> Factor:
+        """The sparse factor of the prior's covariance, noise included, on these sets."""
+        system, graph = self._system(prior), self._graph()
+        sets = jnp.column_stack([graph.parents, jnp.arange(len(prior.X), dtype=np.int32)])
+        return Factor(self.layout.rows, graph, *conditionals.regress(*system[:3], sets))
+
+    def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
+        factor = self.factor(Prior(kernel, X, jnp.zeros_like(X[:, 0])))
+        return factor.colour(jax.random.normal(key, (len(X), count), X.dtype)).T
+
+    def information(self, prior_at: Callable[[Array], Prior], theta: Array) -> Array:
+        return information(
+            lambda theta: self._system(prior_at(theta)), theta, self.sets, self.targets
+        )
+
+    def _in_nodes(self, prior: Prior) -> Prior:
+        rows = self.layout.rows
+        return Prior(prior.kernel, prior.X[rows], prior.noise[rows])
+
+    def _system(self, prior: Prior, columns: Array | None = None) -> System:
+        """The covariance of y and some (n, c) values, by node."""
+        values = (prior.X[:, :1] * 0 if columns is None else columns)[self.layout.rows]
+        prior = self._in_nodes(prior)
+        kernel, features = embed(prior.kernel, prior.X)
+        return System(kernel, features, self.diagonal(Prior(kernel, features, prior.noise)), values)
+
+    def _graph(self) -> Graph:
+        if self.targets == 1:
+            return Graph(self.sets[:, :-1], self.steps)
+        width = self.sets.shape[1] - 1
+        earlier = np.tri(self.targets, width, k=width - self.targets, dtype=bool)
+        lists = jnp.where(earlier[None], self.sets[:, None, :-1], -1)
+        parents = jnp.zeros((self.sites.shape[0], width), np.int32)
+        return Graph(set_rows(parents, self.sets[:, -self.targets :], lists), self.steps)

@@ -1,0 +1,177 @@
+"""Prediction and conditional simulation: new points extend the conditioning graph."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.kernels.base import embed, neighbor_space
+from jaxgp.kernels.stationary import root
+from jaxgp.linalg import conditionals
+from jaxgp.linalg.triangular import Graph, solve, spread, weighted_sum
+from jaxgp.solvers.base import Conditioned, Prior, cross_products, noise_floor
+from jaxgp.solvers.target import Target
+from jaxgp.solvers.vecchia.prediction_sets import Known, Links, Reach, colour_count, find_links
+from jaxgp.solvers.vecchia.smoothing import Smoothed
+
+
+class Latents(NamedTuple):
+    """The posterior at the training nodes, for solvers that have one."""
+
+    smoothed: Smoothed
+    mean: Array  # (n, c)
+    rows: Array  # the caller's row of each node
+    regions: Array | None
+
+
+class Extension(NamedTuple):
+    """Each new value as weights on its links, plus a shock of its own."""
+
+    links: Links
+    on_observed: Array  # (k, a)
+    on_earlier: Array  # (k, p)
+    deviations: Array  # (k,)
+
+    def propagate(self, known: Array | None, shocks: Array | float = 0.0, first: int = 0) -> Array:
+        """The (k, c) new values, from the known values numbered `first` and up."""
+        right: Any = shocks
+        if known is not None:
+            sources = jnp.maximum(self.links.observed - first, -1)
+            right += weighted_sum(sources, self.on_observed, known)
+        return solve(Graph(self.links.earlier, self.links.steps), self.on_earlier, right)
+
+
+class SparseConditioned(Conditioned):
+    """New points condition on nearby observations or latent values, and on each other."""
+
+    prior: Prior  # by node
+    values: Array  # (n, c)
+    order: Array
+    reach: Reach = eqx.field(static=True)
+    latents: Latents | None = None  # what new points condition on, if not the observations
+    own: Latents | None = None  # the posterior at the training sites
+
+    def marginals(self, X_new: Any, target: Target) -> tuple[Array, Array]:
+        plain = self if target == Target() else dataclasses.replace(self, latents=None)
+        # With all the training points in its set, a point learns nothing from other new ones.
+        complete = self.reach.observed >= len(self.order) or (
+            self.latents and self.latents.regions is not None
+        )
+        earlier = self.reach.earlier if self.reach.joint and not complete else 0
+        return plain.marginals_on(
+            plain._links(X_new, earlier, target.terms is not None), X_new, target
+        )
+
+    def draws(self, key: Array, X_new: Array, count: int) -> Array:
+        return self._draws(self._joint_links(X_new), key, X_new, count)
+
+    def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
+        return self._combinations(self._joint_links(X_new), X_new, matrix)
+
+    @eqx.filter_jit
+    def at_sites(self) -> tuple[Array, Array] | None:
+        if self.own is None:
+            return None
+        moments, rows = (self.own.mean, self.own.smoothed.marginal_variances()), self.own.rows
+        return jax.tree.map(lambda by_node: jnp.zeros_like(by_node).at[rows].set(by_node), moments)
+
+    @eqx.filter_jit
+    def marginals_on(self, links: Links, X_new: Array, target: Target) -> tuple[Array, Array]:
+        """`marginals`, on given conditioning sets."""
+        extension, rows = self._extend(links, X_new, target), len(self.order)
+        mean = extension.propagate(self._known_means())
+        if self.latents is None and not links.earlier.shape[1]:
+            return mean, extension.deviations**2
+        width = links.earlier.shape[1] + (links.observed.shape[1] if self.latents else 0)
+        probes = _probes(links.colours, colour_count(len(links.colours), width), X_new.dtype)
+        known = self.latents and self.latents.smoothed.colour(probes[:rows])
+        sketch = extension.propagate(
+            known, extension.deviations[:, None] * probes[-len(X_new) :], rows
+        )
+        return mean, jnp.sum(sketch**2, axis=1)
+
+    def _joint_links(self, X_new: Array) -> Links:
+        complete = self.reach.observed >= len(self.order)
+        return self._links(
+            X_new, max(self.reach[:2]) if complete and self.reach.earlier else self.reach.earlier
+        )
+
+    def _links(self, X_new: Any, earlier: int, at_all_scales: bool = False) -> Links:
+        known = Known(self.order)
+        if self.latents is not None:
+            known = Known(
+                self.order, self.latents.smoothed.pattern.graph.parents, self.latents.regions
+            )
+        counts = min(self.reach.observed, len(self.order)), min(earlier, len(X_new) - 1)
+        return find_links(self._coordinates(X_new), known, *counts, at_all_scales)
+
+    @eqx.filter_jit
+    def _coordinates(self, X_new: Array) -> Array:
+        return neighbor_space(self.prior.kernel, jnp.concatenate([self.prior.X, X_new]))
+
+    def _known_means(self) -> Array:
+        return (
+            self.values
+            if self.latents is None
+            else jnp.concatenate([self.values, self.latents.mean])
+        )
+
+    def _extend(self, links: Links, X_new: Array, target: Target) -> Extension:
+        kernel, X, X_new = target.joint(self.prior.kernel, self.prior.X, X_new)
+        known = [X] if self.latents is None else [X, X]
+        kernel, points = embed(kernel, jnp.concatenate([*known, X_new]))
+        first, variances = len(points) - len(X_new), kernel.diagonal(points)
+        # A floor keeps the pivots positive at repeated points, and comes off the shocks again.
+        size = links.observed.shape[1] + links.earlier.shape[1] + 1
+        floor = jnp.concatenate([noise_floor(part, size) for part in jnp.split(variances, [first])])
+        floor = jnp.where(floor > 0, floor, jnp.finfo(floor.dtype).eps)
+        diagonal = variances + floor.at[: len(X)].set(self.prior.noise)
+        earlier = jnp.where(links.earlier < 0, -1, links.earlier + first)
+        sets = jnp.column_stack(
+            [links.observed, earlier, first + jnp.arange(len(X_new), dtype=np.int32)]
+        )
+        weights, deviations = conditionals.regress(kernel, points, diagonal, sets)
+        shocks = root(jnp.maximum(deviations**2 - floor[first:], 0.0))
+        split = links.observed.shape[1]
+        return Extension(links, weights[:, :split], weights[:, split:], shocks)
+
+    @eqx.filter_jit
+    def _draws(self, links: Links, key: Array, X_new: Array, count: int) -> Array:
+        extension, rows, known = self._extend(links, X_new, Target()), len(self.order), None
+        own_key, known_key = jax.random.split(key)
+        if self.latents is not None:
+            known = self.latents.smoothed.deviations(known_key, count)
+        shocks = extension.deviations[:, None] * jax.random.normal(
+            own_key, (len(X_new), count), X_new.dtype
+        )
+        return (
+            extension.propagate(self._known_means()[:, :1])
+            + extension.propagate(known, shocks, rows)
+        ).T
+
+    @eqx.filter_jit
+    def _combinations(self, links: Links, X_new: Array, matrix: Array) -> tuple[Array, Array]:
+        extension, rows = self._extend(links, X_new, Target()), len(self.order)
+        # Sweeping backwards gives each combination's loading on every independent shock.
+        pulled = solve(
+            Graph(links.earlier, links.steps), extension.on_earlier, matrix.T, transposed=True
+        )
+        loadings = [extension.deviations[:, None] * pulled]
+        if self.latents is not None:
+            on_known = spread(
+                jnp.maximum(links.observed - rows, -1), extension.on_observed, pulled, rows
+            )
+            loadings.append(self.latents.smoothed.loadings(on_known))
+        return extension.propagate(self._known_means()), cross_products(jnp.concatenate(loadings))
+
+
+def _probes(colours: Array, count: int, dtype: Any) -> Array:
+    """For each latent value, ±1 in the column of its colour."""
+    hashed = jnp.arange(len(colours), dtype=np.uint32) * np.uint32(0x9E3779B1)
+    hashed = (hashed ^ (hashed >> 15)) * np.uint32(0x85EBCA6B)
+    signs = jnp.where(hashed >> 31 == 1, -1.0, 1.0).astype(dtype)
+    return jax.nn.one_hot(colours, count, dtype=dtype) * signs[:, None]
