@@ -6,7 +6,7 @@ import os
 import platform
 from importlib.metadata import version
 
-SUITES = ["core"]
+SUITES = ["core", "toolbox", "family", "latent", "accuracy"]
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("suite", nargs="?", default="core", choices=SUITES)

@@ -58,11 +58,12 @@ def main(points: int) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder) / "data.npz", X, y, sites[points:], f[points:])
-        cold, ours, theirs = (
+        cold, ours, pointwise, theirs = (
             harness.in_fresh_process("bench.whole_fit", library, path, NUMBA_CACHE_DIR=folder)
-            for library in ("jaxgp", "jaxgp", "gpboost")
+            for library in ("default", "default", "pointwise", "gpboost")
         )
     row("Whole fit in a fresh process", ours["fit"], theirs["fit"], 12)
+    row("  with 30 neighbours and no blocks", pointwise["fit"], theirs["fit"], 12)
     row("  the first after installing (cold caches)", cold["fit"], theirs["fit"])
     row(f"Predicting {points:,} points with variances", ours["predict"], theirs["predict"], 5)
     print()
@@ -71,5 +72,7 @@ def main(points: int) -> None:
         "Coverage of its 95% intervals": "coverage",
         "Peak memory of the fit, GiB": "memory",
     }.items():
-        print(f"{name:<46}{ours[key]:>9.4f}{theirs[key]:>23.4f}")
+        print(
+            f"{name:<46}{ours[key]:>9.4f}{theirs[key]:>23.4f}   (no blocks: {pointwise[key]:.4f})"
+        )
     print(f"{'  with cold caches':<46}{cold['memory']:>9.4f}")

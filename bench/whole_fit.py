@@ -5,22 +5,22 @@ import time
 
 import numpy as np
 
-from bench.harness import gpboost_model, peak_gibibytes, report, since_launch
+from bench.harness import NEIGHBORS, gpboost_model, peak_gibibytes, report, since_launch
 
 library, path = sys.argv[1:]
 X, y, X_new, f_new = np.load(path).values()
 
-if library == "jaxgp":
+if library != "gpboost":
     import jaxgp as jg
 
-    fit = jg.fit(X, y)
+    fit = jg.fit(X, y, solver=jg.Vecchia(NEIGHBORS) if library == "pointwise" else None)
     assert fit.converged
 else:
     model = gpboost_model(X)
     model.fit(y, X=np.ones((len(y), 1)))
 fitted, memory, began = since_launch(), peak_gibibytes(), time.perf_counter()
 
-if library == "jaxgp":
+if library != "gpboost":
     prediction = fit.predict(X_new)
     mean, variance = prediction.mean, prediction.variance
 else:

@@ -133,9 +133,8 @@ class _Problem(NamedTuple):
     def solve(self, plan: Plan, kernel: Kernel, ratio: float) -> ConjugateFit:
         (data, trend, (a, b)), rows = self, len(self.data.y)
         columns = np.column_stack([trend.basis, data.y - trend.basis @ trend.ordinary])
-        gram, conditioned = _solve(
-            plan, cast(Prior(kernel, data.X, np.full(rows, ratio)), float), columns
-        )  # type: ignore[arg-type]
+        prior = Prior(*cast((kernel, data.X, np.full(rows, ratio)), float))
+        gram, conditioned = _solve(plan, prior, columns)
         gram = np.asarray(gram)
         step = np.linalg.solve(gram[:-1, :-1], gram[:-1, -1])
         shape, scale = a + rows / 2, b + float(gram[-1, -1] - step @ gram[:-1, -1]) / 2

@@ -54,7 +54,8 @@ def multiresolution_filter(
         >>> import jaxgp as jg
         >>> X, gp = np.linspace(0, 1, 3), jg.GP(jg.kernels.Matern())
         >>> seen = [[1.0, np.nan, np.nan], [np.nan, np.nan, np.nan]]
-        >>> result = jg.multiresolution_filter(gp, jg.MRA().plan(X), X, seen, 0.5 * np.eye(3), gp.kernel)
+        >>> plan, halving = jg.MRA().plan(X), 0.5 * np.eye(3)
+        >>> result = jg.multiresolution_filter(gp, plan, X, seen, halving, gp.kernel)
         >>> [round(float(mean), 3) for mean in result.mean[:, 0]]
         [0.909, 0.455]
     """

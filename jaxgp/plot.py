@@ -80,7 +80,7 @@ def maps(
     """
     east, north = _grid(fit, 2, resolution)
     if extent is not None:
-        east, north = (np.linspace(*ends, resolution) for ends in (extent[:2], extent[2:]))
+        east, north = np.linspace(extent[::2], extent[1::2], resolution).T
     points = np.stack(np.meshgrid(east, north), axis=-1).reshape(-1, 2)
     width = fit.data.covariates.shape[1] if isinstance(fit, Fit) else 0
     extra: Any = {"covariates": np.zeros((len(points), width))} if width else {}
@@ -152,7 +152,8 @@ def trace(fit: Fit, *, ax: Any = None) -> Any:
 
 
 def _axes(*shape: int, **options: Any) -> Any:
-    return pyplot.subplots(*shape, **{"figsize": (8, 3.5), "layout": "constrained"} | options)[1]
+    options.setdefault("figsize", (8, 3.5))
+    return pyplot.subplots(*shape, layout="constrained", **options)[1]
 
 
 def _ascending(t: Any) -> tuple[NDArray, NDArray]:

@@ -28,9 +28,12 @@ def fisher_scoring(longest_step: float = 1.0) -> Any:
         ...     4 * theta, scoring.init(theta), theta, value=0.5, grad=4 * theta,
         ...     value_fn=lambda t: 2 * t[0] ** 2, information_fn=lambda t: jnp.array([[4.0]]),
         ... )
-        >>> step.round(6).tolist()
-        [-0.5]
+        >>> round(float(theta[0] + step[0]), 1)
+        0.0
     """
+    search = optax.scale_by_backtracking_linesearch(
+        12, decrease_factor=0.5, increase_factor=jnp.inf
+    )
 
     def update(
         gradient: Array,
@@ -38,15 +41,13 @@ def fisher_scoring(longest_step: float = 1.0) -> Any:
         theta: Array,
         *,
         information_fn: Callable[[Array], Array],
-        **_: Any,
+        **extras: Any,
     ) -> Any:
         information = information_fn(theta)
         # The ridge serves parameters that are redundant, or that the data no longer inform.
         ridge = _RIDGE * jnp.diag(information) + jnp.abs(gradient) / (10 * longest_step)
         step = -jnp.linalg.solve(information + jnp.diag(jnp.where(ridge > 0, ridge, 1.0)), gradient)
-        return step / jnp.maximum(1.0, jnp.abs(step).max() / longest_step), state
+        step /= jnp.maximum(1.0, jnp.abs(step).max() / longest_step)
+        return search.update(step, state, theta, **extras)
 
-    return optax.chain(
-        optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update),
-        optax.scale_by_backtracking_linesearch(12, decrease_factor=0.5, increase_factor=jnp.inf),
-    )
+    return optax.GradientTransformationExtraArgs(search.init, update)

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from scipy.linalg import null_space
 from scipy.optimize import minimize
 
 import jaxgp as jg
@@ -56,7 +57,8 @@ def test_recovers_an_anisotropic_field_and_its_intervals_cover():
     low, high = fit.predict(sites[3000:]).observed.interval(0.95)
     assert np.mean((low < 7 + y[3000:]) & (7 + y[3000:] < high)) == pytest.approx(0.95, abs=0.02)
     # Neighbours were chosen again for the learned geometry, which is not that of the start.
-    gaps = np.abs(np.diff(sites[np.asarray(fit.plan.sets)[:, [0, -1]]], axis=1))[:, 0]
+    ordered = sites[fit.plan.order]
+    gaps = np.abs(ordered - ordered[fit.plan.neighbors[:, 0]])
     assert np.median(gaps[:, 1]) > 4 * np.median(gaps[:, 0])
 
 
@@ -136,7 +138,11 @@ def test_linear_mean_and_covariates_equal_generalised_least_squares():
     assert_close(fit.predict(sites, covariates=extra).mean, expected, 1e-6)
 
 
-@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()], ids=["adam", "lbfgs"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.adam(0.1), optax.lbfgs(), jg.fisher_scoring()],
+    ids=["adam", "lbfgs", "scoring"],
+)
 def test_any_optax_optimiser_reaches_the_same_optimum(fit, optimizer):
     other = jg.fit(X, Y, optimizer=optimizer)
     assert other.converged
@@ -194,3 +200,34 @@ def test_a_fits_prediction_is_differentiable(fit, x64):
     with jax.enable_x64(x64):
         slope = jax.grad(lambda x: fit.predict(x[None]).mean[0])(X[0])
     assert slope[0] == pytest.approx(expected, rel=1e-3)
+
+
+def test_scoring_and_minibatches_reach_the_optimum_of_a_vecchia_likelihood(monkeypatch):
+    monkeypatch.setattr("jaxgp.fitting.objective._ROWS_FOR_INFORMATION", 500)
+    (sites, y), options = (
+        field(1500, lengthscale=0.1),
+        {"model": gp(mean=means.Constant()), "solver": jg.Vecchia(10)},
+    )
+    best = jg.fit(sites, y, **options)
+    scored = jg.fit(sites, y, optimizer=jg.fisher_scoring(), **options)
+    assert scored.converged
+    assert len(scored.trace) < 15
+    assert scored.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-3)
+    adam = optax.adam(optax.cosine_decay_schedule(0.05, 600))
+    batched = jg.fit(sites, y, optimizer=adam, batch_size=150, max_steps=60, **options)
+    assert batched.trace[0] + 1 < best.log_likelihood < batched.log_likelihood + 0.1
+
+
+@pytest.mark.parametrize("solver", [jg.Exact(), jg.Vecchia(39, block_size=4)], ids=str)
+def test_reml_maximises_the_likelihood_of_error_contrasts(solver):
+    sites, y = X[:40], Y[:40]
+    contrasts = null_space(np.c_[np.ones(40), sites].T)
+
+    def loss(logs):
+        covariance = matern32(sites, sites, *np.exp(logs[:2])) + np.exp(logs[2]) * np.eye(40)
+        return -dense_log_density(contrasts.T @ covariance @ contrasts, y @ contrasts)
+
+    fit = jg.fit(sites, y, model=gp(mean=means.Linear()), solver=solver, reml=True)
+    estimates = np.log([*flat(fit.model.kernel), fit.model.likelihood.variance])
+    assert_close(-loss(estimates), fit.log_likelihood)
+    assert -minimize(loss, estimates).fun < fit.log_likelihood + 1e-4

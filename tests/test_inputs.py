@@ -167,6 +167,26 @@ MISTAKES = {
     "outside jit": lambda: jax.jit(lambda X: jg.Vecchia().plan(X))(X),
     "lacks row 1": lambda: jg.Vecchia(ordering=[0, 0, 2]).plan(X[:3]),
     "Row 1 of neighbors": lambda: jg.Vecchia([[-1], [1], [0]]).plan(X[:3]),
+    "ordering.*'maxmin'.*'max'": lambda: jg.Vecchia(ordering="max"),
+    "Blocks need": lambda: jg.Vecchia(conditioning="sgv", block_size=4),
+    "Minibatches need": lambda: jg.fit(X, Y, batch_size=10),
+    "whole plan": lambda: jg.condition(gp(), PLAN.minibatch(jax.random.key(0), 3), X, Y),
+    "more than 1,024": lambda: jg.MRA.independent_blocks(1).plan(np.arange(1100)),
+    "Kalman takes one input, but X has 2": lambda: jg.Kalman().plan(X),
+    "not this Periodic": lambda: jg.fit(Y, Y, model=gp(kernels.Periodic()), solver=jg.Kalman()),
+    "needs jg.Exact": lambda: jg.condition(gp(), PLAN, X, Y).joint(X),
+    "one of the 1 terms": lambda: jg.condition(gp(), PLAN, X, Y).predict(X, component=1),
+    "no derivative": lambda: jg.condition(gp(kernels.Matern(nu=0.5)), PLAN, X, Y).predict(
+        X, derivative=0
+    ),
+    "positive data, but y is -1.0 in row 2": lambda: jg.fit(
+        [0, 1, 2],
+        [np.nan, 1, -1],
+        model=jg.GP(kernels.Matern(), likelihood=jg.likelihoods.LogNormal()),
+    ),
+    r"Row 2 of X, \[-1.0\].*Wiener needs t ≥ 0": lambda: jg.fit(
+        [1, 2, -1], [np.nan, 1, 2], model=gp(kernels.Wiener())
+    ),
     "whole numbers": lambda: jg.Vecchia(neighbors=2.5),
     "between 0 and 1": lambda: jg.fit(X, Y).predict(X).interval(95),
 }

@@ -14,6 +14,7 @@ import jaxgp as jg
 from jaxgp.kernels import Matern, SquaredExponential
 from jaxgp.linalg import sets as definition
 from jaxgp.linalg.cpu import lowering
+from jaxgp.linalg.sets import WEIGHTS
 from jaxgp.parameters import cast
 from tests.support import Cauchy, assert_close, dense_log_density, field, flat, gp, matern32
 
@@ -26,20 +27,32 @@ KERNELS = [
 
 
 @eqx.filter_jit
-def everything(module, system, sets):
+def everything(module, system, sets, targets):
     several = system._replace(values=system.values ** jnp.arange(1.0, 4.0)[None])
     parts = eqx.partition(system, True)
-    return module.whiten(several, sets), *module.log_density_and_gradient(*parts, sets)
+    no_seeds, seeds = jnp.zeros((len(sets), 0)), jnp.cos(sets * 1.0)
+    results = (
+        module.forward(several, sets, targets),
+        module.backward(*parts, sets, targets, no_seeds),
+    )
+    if targets > 1:
+        return results
+    return (
+        results,
+        module.forward(system, sets, WEIGHTS),
+        module.backward(*parts, sets, WEIGHTS, seeds)[1],
+    )
 
 
-def assert_lowering_is_exact(kernel, X, y, neighbors):
+def assert_lowering_is_exact(kernel, X, y, neighbors, block_size=1):
     kernel = cast(kernel, float)
     system = definition.System(
         kernel, jnp.array(X), kernel.diagonal(X) + 0.05, jnp.array(y)[:, None]
     )
-    sets = jg.Vecchia(neighbors).plan(X).sets
+    sets = jg.Vecchia(neighbors, block_size=block_size).plan(X).sets
     results = (
-        jax.tree.leaves(everything(module, system, sets)) for module in (lowering, definition)
+        jax.tree.leaves(everything(module, system, sets, block_size))
+        for module in (lowering, definition)
     )
     for actual, expected in zip(*results, strict=True):
         np.testing.assert_allclose(
@@ -54,6 +67,11 @@ def test_equal_on_several_chunks_and_threads(kernel, neighbors):
     assert_lowering_is_exact(kernel, *field(1103), neighbors)
 
 
+@pytest.mark.parametrize("kernel", KERNELS[2:], ids=str)
+def test_equal_on_blocks(kernel):
+    assert_lowering_is_exact(kernel, *field(703), neighbors=25, block_size=7)
+
+
 @given(st.integers(0, 2**32), st.floats(-4, 2), st.floats(0, 8))
 def test_tables_hold_at_any_ratio_of_lengthscale_to_spacing(seed, log_length, decades):
     rng = np.random.default_rng(seed)
@@ -62,9 +80,13 @@ def test_tables_hold_at_any_ratio_of_lengthscale_to_spacing(seed, log_length, de
     assert_lowering_is_exact(kernel, X, rng.standard_normal(50), 9)
 
 
-def test_vecchia_is_the_product_of_its_conditionals():
+@pytest.mark.parametrize("block_size", [1, 7])
+def test_vecchia_is_the_product_of_its_conditionals(block_size):
     X, y = field(80)
-    plan, covariance = jg.Vecchia(5).plan(X), matern32(X, X) + 0.1 * np.eye(80)
+    plan, covariance = (
+        jg.Vecchia(5, block_size=block_size).plan(X),
+        matern32(X, X) + 0.1 * np.eye(80),
+    )
     order, expected = np.asarray(plan.order), 0.0
     for row, positions in zip(order, plan.neighbors, strict=True):
         given = list(order[positions[positions >= 0]])
@@ -101,6 +123,22 @@ def test_hessians_by_every_route_equal_the_exact_one(kernel):
     assert_close(jax.jit(jax.jacrev(jax.grad(in_a_scan)))(theta), expected)
 
 
+def test_regression_weights_have_the_definitions_derivatives_under_any_batching():
+    X, y = field(20)
+    plan = jg.Vecchia(4).plan(X)
+
+    def loss(log_length, y):
+        return jnp.sum(jg.factor(gp(Matern(1.0, jnp.exp(log_length))), plan, X).whiten(y) ** 3)
+
+    def total(log_lengths):
+        return jax.vmap(loss, (0, None))(log_lengths, y).sum()
+
+    points = jnp.array([-1.0, -2.0])
+    forward = jax.jit(jax.jacfwd(total))(points)
+    assert_close(jax.jit(jax.grad(total))(points), forward)
+    assert_close(jax.jit(jax.vmap(jax.grad(loss), (0, None)))(points, y), forward)
+
+
 def test_concurrent_callers_get_their_own_answers():
     X, y = field(1200)
     plan = jg.Vecchia(10).plan(X)
@@ -115,7 +153,7 @@ def test_concurrent_callers_get_their_own_answers():
 
 def test_prediction_in_several_batches_equals_one(monkeypatch):
     (X, y), new = field(100), np.random.default_rng(3).random((150, 2))
-    posterior = jg.condition(gp(), jg.Vecchia().plan(X), X, y)
+    posterior = jg.condition(gp(), jg.Vecchia(prediction="local").plan(X), X, y)
     whole = posterior.predict(new)
-    monkeypatch.setattr("jaxgp.inference._LARGEST_BATCH", 64)
+    monkeypatch.setattr("jaxgp.posterior._LARGEST_BATCH", 64)
     assert_close(flat(posterior.predict(new)), flat(whole))

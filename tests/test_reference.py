@@ -1,21 +1,34 @@
-"""Against the stored outputs of GpGp and GPvecchia. Each file states its conventions."""
+"""Against the stored outputs of GpGp, GPvecchia and spNNGP. Each file states its conventions."""
+
+import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxgp as jg
+from jaxgp.kernels import GeneralMatern, Matern
+from jaxgp.solvers import Target
+from jaxgp.solvers.vecchia.prediction_sets import Links
 from tests.support import assert_close, gp, reference, stored_solver
+
+HALF_INTEGER = {"exponential_isotropic": 0.5, "matern15_isotropic": 1.5}
 
 
 def gpgp_model(name, parameters):
     """GpGp's range has no factor of sqrt(2 nu), and its nugget is relative to the variance."""
-    variance, scale, nugget = parameters
-    nu = {"exponential_isotropic": 0.5, "matern15_isotropic": 1.5}[name]
-    return gp(jg.kernels.Matern(variance, scale * np.sqrt(2 * nu), nu), nugget * variance)
+    variance, noise = parameters[0], parameters[0] * parameters[-1]
+    if nu := HALF_INTEGER.get(name):
+        return gp(Matern(variance, parameters[1] * np.sqrt(2 * nu), nu), noise)
+    columns = {"matern_isotropic": 1, "matern_scaledim": [1, 2, 3], "matern_spacetime": [1, 1, 2]}
+    ranges, nu = parameters[np.array(columns[name])], parameters[-2]
+    return gp(GeneralMatern(variance, ranges * jnp.sqrt(2 * nu), nu), noise)
 
 
-@pytest.mark.parametrize("name", ["exponential_isotropic", "matern15_isotropic"])
+@pytest.mark.parametrize(
+    "name", [*HALF_INTEGER, "matern_isotropic", "matern_scaledim", "matern_spacetime"]
+)
 def test_gpgp(name):
     case = reference(f"gpgp_{name}")
     X, y, design, parameters = (np.array(case[key]) for key in ("locs", "y", "X", "covparms"))
@@ -32,15 +45,102 @@ def test_gpgp(name):
     assert_close(np.linalg.inv(fit.coefficient_covariance), expected["betainfo"])
 
     def profiled(parameters):
-        residual = y - design @ fit.coefficients
-        return jg.log_likelihood(gpgp_model(name, parameters), plan, X, residual)
+        return jg.log_likelihood(
+            gpgp_model(name, parameters), plan, X, y, offset=design @ fit.coefficients
+        )
 
-    np.testing.assert_allclose(jax.grad(profiled)(parameters), expected["grad"], rtol=1e-9)
+    # GpGp differentiates in nu by a forward difference.
+    tolerance = np.full(len(parameters), 1e-9)
+    tolerance[-2] = 1e-9 if name in HALF_INTEGER else 1e-6
+    gradient = jax.jit(jax.grad(profiled))(parameters)
+    assert np.all(
+        np.abs(gradient - np.array(expected["grad"])) < tolerance * np.abs(gradient).max()
+    )
+    information = np.array(
+        jg.fisher_information(lambda p: gpgp_model(name, p), parameters, plan, X)
+    )
+    scale = np.sqrt(np.outer(*[np.diag(information)] * 2))
+    assert np.all(
+        np.abs(information - expected["info"]) < np.maximum.outer(tolerance, tolerance) * scale
+    )
 
 
-def test_gpvecchia_response():
-    case = reference("gpvecchia_lik_z")
-    plan = stored_solver(case).plan(case["locs"])
-    for output in case["outputs"][:2]:
-        model = gp(jg.kernels.Matern(*output["covparms"]), output["nugget"])
-        assert_close(jg.log_likelihood(model, plan, case["locs"], case["z"]), output["loglik"])
+def gpvecchia_model(covparms, nugget):
+    """GPvecchia's range has the factor sqrt(2 nu) at nu = 1.5 and 2.5 only."""
+    variance, scale, nu = covparms
+    return gp(Matern(variance, scale * (1 if nu in (1.5, 2.5) else np.sqrt(2 * nu)), nu), nugget)
+
+
+@pytest.mark.parametrize(
+    ("name", "conditioning"),
+    [("z", "response"), ("y", "latent"), ("sgv", "sgv"), ("mra", "latent")],
+)
+def test_gpvecchia_likelihood(name, conditioning):
+    case = reference(f"gpvecchia_lik_{name}")
+    X, z = np.array(case["locs"]), np.array(case["z"])
+    plan = stored_solver(case, conditioning=conditioning).plan(X)
+    for output in case["outputs"]:
+        model = gpvecchia_model(output["covparms"], output["nugget"])
+        assert_close(jg.log_likelihood(model, plan, X, z), output["loglik"], 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "conditioning"), [("y", "latent"), ("sgv", "sgv"), ("zy", "response")]
+)
+def test_gpvecchia_prediction(name, conditioning):
+    case = reference(f"gpvecchia_pred_{name}")
+    X, z, order, neighbors, latent = (
+        np.array(case[key]) for key in ("locs", "z", "order", "neighbors", "latent")
+    )
+    n, expected = len(X), case["outputs"]
+    solver = jg.Vecchia(0) if name == "zy" else jg.Vecchia(neighbors[:n], order[:n], conditioning)
+    plan = solver.plan(X)
+    posterior = jg.condition(gpvecchia_model(case["covparms"], case["nugget"]), plan, X, z)
+
+    # Response-first treats the latent values at the observed sites as new points too.
+    first = 0 if name == "zy" else n
+    nodes, sets, is_latent = np.argsort(plan.layout.rows), neighbors[first:], latent[first:] == 1
+    among_new = is_latent & (sets >= first)
+    observed = nodes[order[np.minimum(sets, n - 1)]] + n * is_latent
+    links = Links(
+        observed=np.where(among_new | (sets < 0), -1, observed).astype(np.int32),
+        earlier=np.where(among_new, sets - first, -1).astype(np.int32),
+        steps=np.arange(len(sets))[:, None],
+        colours=np.arange(len(order)),
+    )
+    conditioned = dataclasses.replace(posterior.conditioned, latents=posterior.conditioned.own)
+    mean, variance = conditioned.marginals_on(
+        links, np.vstack([X, case["locs_pred"]])[order[first:]], Target()
+    )
+    mean, variance = (part[np.argsort(order[first:])] for part in (mean[:, 0], variance))
+    if first:
+        own = posterior.at_sites()
+        mean, variance = np.append(own.mean, mean), np.append(own.variance, variance)
+    assert_close(mean, expected["mean_obs"] + expected["mean_pred"], 1e-8)
+    assert_close(variance, expected["var_obs"] + expected["var_pred"], 1e-8)
+
+
+@pytest.mark.parametrize("name", ["exponential", "matern"])
+def test_spnngp(name):
+    case = reference(f"spnngp_conj_{name}")
+    expected, nu = case["outputs"], case["params"].get("nu", 0.5)
+    fit = jg.fit_conjugate(
+        case["locs"],
+        case["y"],
+        Matern(1.0, np.sqrt(2 * nu) / case["params"]["phi"], nu),
+        case["params"]["alpha"],
+        covariates=np.array(case["X"])[:, 1:],
+        prior=case["sigma_sq_ig"],
+        solver=stored_solver(case, prediction="local", prediction_neighbors=case["m"]),
+    )
+    prediction = fit.predict(case["locs_pred"], covariates=np.array(case["X_pred"])[:, 1:]).observed
+    for key, actual in {
+        "beta_hat": fit.coefficients,
+        "beta_var": fit.coefficient_covariance,
+        "ig_shape": fit.shape,
+        "ig_scale": fit.scale,
+        "sigma_sq_hat": fit.variance,
+        "pred_mean": prediction.mean,
+        "pred_var": prediction.variance,
+    }.items():
+        assert_close(actual, expected[key], 1e-8)

@@ -99,8 +99,15 @@ def fit(
         starts = start.scaled_models(model, searched, data.X, trend.variance)
         space = start.search_space(model, searched, bounds, starts[0])
         plan = solver.plan(data.X, starts[0].kernel)
-        arrays = data.X, data.y, trend.basis @ trend.ordinary, trend.basis
-        objective = Objective(cast(space, np.float64), plan, *cast(arrays, np.float64), bool(reml))
+        arrays = {
+            "X": data.X,
+            "y": data.y,
+            "offset": trend.basis @ trend.ordinary,
+            "basis": trend.basis,
+        }
+        objective = Objective(
+            cast(space, float), plan, **cast(arrays, float), restricted=bool(reml)
+        )
 
         def report(log_likelihood: float) -> None:
             bar.set_postfix_str(f"log-likelihood {log_likelihood:.3f}", refresh=False)

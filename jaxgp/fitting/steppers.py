@@ -87,7 +87,7 @@ def from_optax(
             theta,
             value=loss / rows,
             grad=gradient / rows,
-            value_fn=lambda theta: objective.loss(theta)[0] / rows,
+            value_fn=lambda theta, information_fn=None: objective.loss(theta)[0] / rows,
             information_fn=lambda theta: objective.information(theta) / rows,
         )
         return theta + change, state

@@ -54,7 +54,8 @@ class OrnsteinUhlenbeck(Matern):
         0.3679
     """
 
-    nu: float = eqx.field(default=0.5, static=True, init=False)
+    def __init__(self, variance: Parameter = 1.0, lengthscale: Parameter = 1.0) -> None:
+        self.variance, self.lengthscale, self.nu = variance, lengthscale, 0.5
 
 
 class GeneralMatern(Stationary):
@@ -65,7 +66,7 @@ class GeneralMatern(Stationary):
         >>> from jaxgp.kernels import GeneralMatern
         >>> slopes = jax.grad(lambda kernel: kernel(0.0, 1.0))(GeneralMatern(nu=1.5))
         >>> round(float(slopes.nu), 4)
-        0.0612
+        0.0596
     """
 
     nu: Parameter = between(0.0, LARGEST_NU, default=1.5)

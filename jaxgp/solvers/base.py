@@ -35,6 +35,12 @@ def noise_floor(variances: Any, size: int) -> Any:
     return rounding_level(variances.dtype, size) * level
 
 
+def latent_jitter(variances: Array, noise: Array, size: int) -> Array:
+    """The part of the noise to count as latent, which steadies nearly repeated sites."""
+    ample = float(jnp.finfo(variances.dtype).eps) ** (2 / 3) * variances
+    return jnp.maximum(jnp.minimum(noise / 2, ample), noise_floor(variances, size))
+
+
 class Conditioned(eqx.Module):
     """The latent function given c columns of data, as a solver represents it."""
 

@@ -104,7 +104,9 @@ class ExactConditioned(Conditioned):
 
         def at(x: Array) -> tuple[Array, Array]:
             loadings = self.loadings(jax.vmap(kernel, (None, 1))(x, old.T))
-            return matmul(loadings, self.whitened), kernel(x, x) - jnp.sum(loadings**2)
+            return jnp.sum(loadings[:, None] * self.whitened, axis=0), kernel(x, x) - jnp.sum(
+                loadings**2
+            )
 
         return jax.lax.map(
             at, new, batch_size=min(len(new), 1 << (_ENTRIES_PER_CHUNK // len(X)).bit_length())

@@ -13,7 +13,7 @@ from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.elimination import Pattern
 from jaxgp.linalg.triangular import Graph, weighted_sum
-from jaxgp.solvers.base import Conditioned, Prior, Sites, cross_products
+from jaxgp.solvers.base import Conditioned, Prior, Sites, cross_products, latent_jitter
 from jaxgp.solvers.vecchia import smoothing
 from jaxgp.solvers.vecchia.plan import Layout, VecchiaPlan, inverse_permutation
 from jaxgp.solvers.vecchia.prediction import Latents, SparseConditioned
@@ -49,7 +49,7 @@ class LatentPlan(VecchiaPlan):
         pairs = linked.shape[1] * (linked.shape[1] - 1) // 2
         if rows * pairs > _LARGEST_PAIR_TABLE:
             raise ValueError(
-                f"Latent conditioning needs {rows * pairs / 2**30:,.0f} GiB to plan {rows:,} points "
+                f"Latent conditioning needs {rows * pairs / 2**30:,.0f} GiB for {rows:,} points "
                 f"with {count} neighbours. Use fewer neighbours, or conditioning='response'."
             )
         slots: Any = np.full((rows, pairs), -1, np.min_scalar_type(-count - 1))
@@ -95,7 +95,8 @@ class LatentPlan(VecchiaPlan):
         latents = Latents(
             smoothed, smoothed.best(smoothed.wanted(shift, y))[0], self.layout.rows, self.regions
         )
-        prior = self._in_nodes(prior)._replace(noise=field.noise)
+        prior = self._in_nodes(prior)
+        prior = prior._replace(noise=self.noise(prior))
         return SparseConditioned(
             prior, y, self.layout.order, self.reach, latents if extended else None, latents
         )
@@ -104,8 +105,12 @@ class LatentPlan(VecchiaPlan):
         """By node: the field, what observed neighbours add to its means, and the data."""
         prior, y, sets = self._in_nodes(prior), columns[self.layout.rows], self.sets
         kernel, points = embed(prior.kernel, prior.X)
-        noise = self.noise(Prior(kernel, points, prior.noise))
-        diagonal = self.diagonal(Prior(kernel, points, jnp.zeros_like(noise)))
+        variances = kernel.diagonal(points)
+        jitter = latent_jitter(variances, prior.noise, self.factor_size)
+        noise, diagonal = (
+            self.noise(Prior(kernel, points, prior.noise - jitter)),
+            variances + jitter,
+        )
         if self.latent is not None:
             # A second copy of the points, with noise, stands for the observations.
             observed = jnp.pad(~self.latent, ((0, 0), (0, 1))) & (sets >= 0)

@@ -13,7 +13,7 @@ from jaxgp.kernels.base import embed, neighbor_space
 from jaxgp.kernels.stationary import root
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.triangular import Graph, solve, spread, weighted_sum
-from jaxgp.solvers.base import Conditioned, Prior, cross_products, noise_floor
+from jaxgp.solvers.base import Conditioned, Prior, cross_products, latent_jitter
 from jaxgp.solvers.target import Target
 from jaxgp.solvers.vecchia.prediction_sets import Known, Links, Reach, colour_count, find_links
 from jaxgp.solvers.vecchia.smoothing import Smoothed
@@ -125,17 +125,19 @@ class SparseConditioned(Conditioned):
         known = [X] if self.latents is None else [X, X]
         kernel, points = embed(kernel, jnp.concatenate([*known, X_new]))
         first, variances = len(points) - len(X_new), kernel.diagonal(points)
-        # A floor keeps the pivots positive at repeated points, and comes off the shocks again.
-        size = links.observed.shape[1] + links.earlier.shape[1] + 1
-        floor = jnp.concatenate([noise_floor(part, size) for part in jnp.split(variances, [first])])
-        floor = jnp.where(floor > 0, floor, jnp.finfo(floor.dtype).eps)
-        diagonal = variances + floor.at[: len(X)].set(self.prior.noise)
+        # Jitter keeps the pivots positive at repeated points, and comes off the shocks again.
+        size, noise = links.observed.shape[1] + links.earlier.shape[1] + 1, self.prior.noise
+        typical = jnp.mean(variances[: len(X)]) if target == Target() else 0.0
+        own = latent_jitter(jnp.maximum(variances[first:], typical), jnp.mean(noise), size)
+        own = jnp.where(own > 0, own, jnp.finfo(own.dtype).eps)
+        added = [noise, latent_jitter(variances[: len(X)], noise, size)][: len(known)]
+        diagonal = variances + jnp.concatenate([*added, own])
         earlier = jnp.where(links.earlier < 0, -1, links.earlier + first)
         sets = jnp.column_stack(
             [links.observed, earlier, first + jnp.arange(len(X_new), dtype=np.int32)]
         )
         weights, deviations = conditionals.regress(kernel, points, diagonal, sets)
-        shocks = root(jnp.maximum(deviations**2 - floor[first:], 0.0))
+        shocks = root(jnp.maximum(deviations**2 - own, 0.0))
         split = links.observed.shape[1]
         return Extension(links, weights[:, :split], weights[:, split:], shocks)
 
