@@ -77,7 +77,7 @@ def gaps() -> None:
     hole = np.linalg.norm(sites - 0.5, axis=1) < 0.25
     X, y, new = sites[~hole], y[~hole], sites[hole]
     exact = jg.condition(gp, jg.Exact().plan(X), X, y).predict(new)
-    line("\nIn a gap, relative to exact", ["mean error / sd", "sd ratio", "sketch sd error"])
+    line("\nIn a gap, relative to exact", ["error in sds", "sd ratio", "sketch error"])
     for name, solver in {
         "local": jg.Vecchia(prediction="local"),
         "joint": jg.Vecchia(),

@@ -15,6 +15,7 @@ from jaxgp.linalg import conditionals, sets
 
 KERNEL = Matern(VARIANCE, LENGTHSCALE)
 GP = jg.GP(KERNEL, likelihood=jg.likelihoods.Gaussian(NOISE))
+QUICK = "response", "blocks"
 SOLVERS = {
     "response": jg.Vecchia(NEIGHBORS),
     "blocks": jg.Vecchia(64, block_size=22),
@@ -33,7 +34,10 @@ def main(points: int) -> None:
     with mock.patch.object(conditionals, "_backward", sets.backward):
         definition = value_and_gradient(KERNEL, plans["response"], X, y, 3).later
     jax.clear_caches()
-    times = {name: value_and_gradient(KERNEL, plan, X, y) for name, plan in plans.items()}
+    times = {
+        name: value_and_gradient(KERNEL, plan, X, y, 21 if name in QUICK else 3)
+        for name, plan in plans.items()
+    }
     harness.header("other")
     row("Blocks, against pointwise", times["blocks"], times["response"].later, 1.67)
     for name, timing in times.items():
@@ -51,7 +55,7 @@ def main(points: int) -> None:
     row("100 draws, against that joint prediction", draws, joint.later, 0.5)
 
     print(
-        f"\n{'Ten times the points multiply by':<34}{'plan':>8}{'gradient':>10}{'prior draw':>12}{'memory':>8}"
+        f"\n{'Ten times the points':<34}{'plan':>8}{'gradient':>10}{'prior draw':>12}{'memory':>8}"
     )
     for name in SOLVERS:
         small, large = (

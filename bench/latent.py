@@ -29,6 +29,4 @@ def main(points: int) -> None:
     harness.header("GPBoost")
     row("Value and gradient, against its first value", ours, theirs.first, 20)
     row("  against its second", ours, theirs.later, 20)
-    print(
-        f"Log-likelihood: {float(ours.result[0]):.3f}; with GPBoost's exact factor, {-theirs.result:.3f}"
-    )
+    print(f"Log-likelihood: {float(ours.result[0]):.3f}; GPBoost's, {-theirs.result:.3f}")

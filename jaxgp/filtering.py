@@ -12,6 +12,7 @@ from jaxgp.inference import checked_dtype, checked_sites
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals
+from jaxgp.linalg.sets import map_rows
 from jaxgp.linalg.triangular import weighted_sum
 from jaxgp.model import GP
 from jaxgp.parameters import cast, is_traced
@@ -148,10 +149,8 @@ def _filter(
                 jnp.where(shared, left[:, None, None] * right[None], 0.0), axis=(0, 2, 3)
             )
 
-        chunk = max(
-            1, min(len(rows), _ENTRIES_PER_CHUNK // (columns.shape[1] * chains.shape[1]) ** 2)
-        )
-        return jax.lax.map(jax.checkpoint(one), jnp.arange(len(rows)), batch_size=chunk)
+        chunk = _ENTRIES_PER_CHUNK // (columns.shape[1] * chains.shape[1]) ** 2
+        return map_rows(one, jnp.arange(len(rows)), chunk)
 
     def step(forecast: tuple[Array, Array], y: Array) -> Any:
         (mean, covariances), seen = forecast, ~jnp.isnan(y)

@@ -144,7 +144,8 @@ def _search(
     if not points:
         raise ValueError(
             "The log-likelihood or its gradient is not finite at any starting point. Check that "
-            "the kernel is positive definite and differentiable at zero distance."
+            "the kernel is positive definite and differentiable at zero distance. With "
+            "conditioning='latent' and a very smooth kernel, use 'sgv' or 'response' instead."
         )
     if len(objective.y) > _EVERY_START_UP_TO or optimizer is not None:
         points = points[:1]

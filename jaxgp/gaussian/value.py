@@ -118,7 +118,8 @@ class Gaussian(eqx.Module):
     def log_prob(self, y: Any) -> Array:
         """The log density at `y`, of shape (n,), or at each row of a (k, n) array."""
         y = as_array(y, "y", (self.size,), (None, self.size))
-        values = jax.vmap(lambda row: dense.log_density(self.covariance, row - self.mean))(
+        covariance = (self.covariance + self.covariance.T) / 2
+        values = jax.vmap(lambda row: dense.log_density(covariance, row - self.mean))(
             jnp.atleast_2d(y)
         )
         if not is_traced(values) and np.isnan(values).any():

@@ -12,8 +12,11 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp.inputs import as_points, float32_problem, working_dtype
+from jaxgp.linalg.sets import map_rows
 from jaxgp.linalg.table import Radial
 from jaxgp.parameters import Component, cast, is_float
+
+_PAIRS_PER_CHUNK = 2**18
 
 
 class Kernel(Component):
@@ -150,7 +153,10 @@ def _matrix(kernel: Kernel, *sides: Array) -> Array:
     rows, columns = features[: len(sides[0])], features[len(features) - len(sides[-1]) :]
     # With the inputs on the leading axis, XLA vectorises the formula across pairs.
     row = jax.vmap(kernel, in_axes=(None, 1))
-    return jax.vmap(row, in_axes=(1, None))(rows.T, columns.T).astype(features.dtype)
+    inputs_first = columns.T
+    return map_rows(
+        lambda x: row(x, inputs_first), rows, _PAIRS_PER_CHUNK // max(1, len(columns))
+    ).astype(features.dtype)
 
 
 @eqx.filter_jit

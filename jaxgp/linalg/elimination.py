@@ -51,7 +51,10 @@ def _pairs(pattern: Pattern, nodes: Array) -> tuple[Any, Any, Array]:
 
 
 def eliminate(pattern: Pattern, weights: Array, variances: Array, precisions: Array) -> Update:
-    """Factorise, for (n, w) weights b, and (n,) conditional variances d and data precisions."""
+    """Factorise, for (n, w) weights b, and (n,) conditional variances d and data precisions.
+
+    An incomplete factorisation that breaks down gives NaN, as a failed Cholesky does.
+    """
     count, width = weights.shape
     pattern = jax.lax.optimization_barrier(pattern)
 
@@ -75,7 +78,11 @@ def eliminate(pattern: Pattern, weights: Array, variances: Array, precisions: Ar
     store = jnp.pad(precisions[:, None], ((0, 0), (width, 0))).ravel()
     if width:
         store = jax.lax.scan(step, store, pattern.graph.steps, reverse=True)[0]
-    return update(weights, variances, store.reshape(count, width + 1))
+    gathered = store.reshape(count, width + 1)
+    if not pattern.closed:
+        # Later nodes can only add to a precision. If they took half away, too much was dropped.
+        gathered = jnp.where(jnp.all(gathered[:, -1] >= precisions / 2), gathered, jnp.nan)
+    return update(weights, variances, gathered)
 
 
 def selected_inverse(

@@ -83,6 +83,13 @@ def sum_chunks(
     return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, inputs)[0]
 
 
+def map_rows(function: Callable[[Any], Any], rows: Any, chunk: int) -> Any:
+    """`vmap` over the leading axis, at most `chunk` rows at a time, in reverse mode too."""
+    if len(jax.tree.leaves(rows)[0]) <= chunk:
+        return jax.vmap(function)(rows)
+    return jax.lax.map(jax.checkpoint(function, prevent_cse=False), rows, batch_size=max(2, chunk))
+
+
 def scatter_add(whole: Array, index: Any, part: Array) -> Array:
     """`whole[index] += part`, where an index of -1 adds nothing."""
     return whole.at[index].add(part, mode="drop", wrap_negative_indices=False)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.linalg.sets import scatter_add
+from jaxgp.linalg.sets import map_rows, scatter_add
 
 _ENTRIES_PER_CHUNK = 2**18
 
@@ -39,10 +39,10 @@ def _mixed(parents: Array, weights: Array, x: Array) -> Array:
 
 def weighted_sum(parents: Array, weights: Array, x: Array) -> Array:
     """Σₖ weights[i, k] x[parents[i, k]] for each row i, in bounded memory."""
-    chunk = max(1, _ENTRIES_PER_CHUNK // max(1, parents.shape[1] * x.shape[1]))
-    if x.shape[1] == 1 or chunk >= len(parents):
+    if x.shape[1] == 1:
         return _mixed(parents, weights, x)
-    return jax.lax.map(lambda row: _mixed(row[0], row[1], x), (parents, weights), batch_size=chunk)
+    chunk = _ENTRIES_PER_CHUNK // max(1, parents.shape[1] * x.shape[1])
+    return map_rows(lambda row: _mixed(row[0], row[1], x), (parents, weights), chunk)
 
 
 def spread(parents: Array, weights: Array, x: Array, count: int | None = None) -> Array:

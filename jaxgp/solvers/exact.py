@@ -15,6 +15,7 @@ from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import Embedded, as_point, embed
 from jaxgp.linalg import dense
 from jaxgp.linalg.semidefinite import matmul
+from jaxgp.linalg.sets import map_rows
 from jaxgp.means import Mean
 from jaxgp.solvers.base import Conditioned, Plan, Prior, Sites, Solver, cross_products
 from jaxgp.solvers.target import Target
@@ -104,13 +105,9 @@ class ExactConditioned(Conditioned):
 
         def at(x: Array) -> tuple[Array, Array]:
             loadings = self.loadings(jax.vmap(kernel, (None, 1))(x, old.T))
-            return jnp.sum(loadings[:, None] * self.whitened, axis=0), kernel(x, x) - jnp.sum(
-                loadings**2
-            )
+            return matmul(loadings, self.whitened), kernel(x, x) - jnp.sum(loadings**2)
 
-        return jax.lax.map(
-            at, new, batch_size=min(len(new), 1 << (_ENTRIES_PER_CHUNK // len(X)).bit_length())
-        )
+        return map_rows(at, new, 1 << (_ENTRIES_PER_CHUNK // len(X)).bit_length())
 
     def draws(self, key: Array, X_new: Array, count: int) -> Array:
         Exact().plan(X_new)  # refuses too many points
@@ -127,9 +124,9 @@ class ExactConditioned(Conditioned):
 
         def weighted(points: Array) -> Array:
             """k(points, X_new) matrixᵀ, without the whole of k at once."""
-            chunk = max(1, min(len(points), _ENTRIES_PER_CHUNK // len(X_new)))
-            return jax.lax.map(
-                lambda x: matmul(matrix, kernel.matrix(x[None], X_new)[0]), points, batch_size=chunk
+            chunk = _ENTRIES_PER_CHUNK // len(X_new)
+            return map_rows(
+                lambda x: matmul(matrix, kernel.matrix(x[None], X_new)[0]), points, chunk
             )
 
         covariance = matmul(matrix, weighted(X_new)) - cross_products(self.loadings(weighted(X)))

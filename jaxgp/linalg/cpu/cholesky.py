@@ -74,16 +74,34 @@ def solve_transposed(system: NDArray, size: int, sides: NDArray, count: int) -> 
     for first in range(0, count, 4):
         a = first * stride
         b, c, d = a + stride, a + 2 * stride, a + 3 * stride
-        for i in range(size - 1, -1, -1):
-            ai, bi = load(sides, a + i), load(sides, b + i)
-            ci, di = load(sides, c + i), load(sides, d + i)
+        for i in range(size - 1, -1, -2):
+            j = max(i - 1, 0)  # an odd last entry is done twice, and rightly the second time
+            ai, bi, ci, di = (
+                load(sides, a + i),
+                load(sides, b + i),
+                load(sides, c + i),
+                load(sides, d + i),
+            )
+            aj, bj, cj, dj = (
+                load(sides, a + j),
+                load(sides, b + j),
+                load(sides, c + j),
+                load(sides, d + j),
+            )
             for k in range(size - 1, i, -1):
-                entry = load(system, k * stride + i)
-                ai, bi = ai - entry * load(sides, a + k), bi - entry * load(sides, b + k)
-                ci, di = ci - entry * load(sides, c + k), di - entry * load(sides, d + k)
-            scale = 1.0 / load(system, i * stride + i)
-            for row, value in ((a, ai), (b, bi), (c, ci), (d, di)):
-                store(sides, row + i, value * scale)
+                p, q = load(system, k * stride + i), load(system, k * stride + j)
+                ak, bk = load(sides, a + k), load(sides, b + k)
+                ck, dk = load(sides, c + k), load(sides, d + k)
+                ai, bi, ci, di = ai - p * ak, bi - p * bk, ci - p * ck, di - p * dk
+                aj, bj, cj, dj = aj - q * ak, bj - q * bk, cj - q * ck, dj - q * dk
+            scale_i, scale_j = (
+                1.0 / load(system, i * (stride + 1)),
+                1.0 / load(system, j * (stride + 1)),
+            )
+            coupling = load(system, i * stride + j)
+            for row, at_i, at_j in ((a, ai, aj), (b, bi, bj), (c, ci, cj), (d, di, dj)):
+                store(sides, row + j, (at_j - coupling * at_i * scale_i) * scale_j)
+                store(sides, row + i, at_i * scale_i)
 
 
 @compiled

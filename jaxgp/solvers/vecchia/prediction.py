@@ -36,13 +36,15 @@ class Extension(NamedTuple):
     on_earlier: Array  # (k, p)
     deviations: Array  # (k,)
 
-    def propagate(self, known: Array | None, shocks: Array | float = 0.0, first: int = 0) -> Array:
-        """The (k, c) new values, from the known values numbered `first` and up."""
-        right: Any = shocks
-        if known is not None:
-            sources = jnp.maximum(self.links.observed - first, -1)
-            right += weighted_sum(sources, self.on_observed, known)
-        return solve(Graph(self.links.earlier, self.links.steps), self.on_earlier, right)
+    def inherited(self, known: Array, first: int = 0) -> Array:
+        """What the known values, numbered `first` and up, contribute to each new one."""
+        return weighted_sum(jnp.maximum(self.links.observed - first, -1), self.on_observed, known)
+
+    def sweep(self, sources: Array, transposed: bool = False) -> Array:
+        """The (k, c) new values, from what each gets from outside the new points."""
+        return solve(
+            Graph(self.links.earlier, self.links.steps), self.on_earlier, sources, transposed
+        )
 
 
 class SparseConditioned(Conditioned):
@@ -82,17 +84,27 @@ class SparseConditioned(Conditioned):
     @eqx.filter_jit
     def marginals_on(self, links: Links, X_new: Array, target: Target) -> tuple[Array, Array]:
         """`marginals`, on given conditioning sets."""
-        extension, rows = self._extend(links, X_new, target), len(self.order)
-        mean = extension.propagate(self._known_means())
+        extension = self._extend(links, X_new, target)
         if self.latents is None and not links.earlier.shape[1]:
-            return mean, extension.deviations**2
+            return extension.inherited(self.values), extension.deviations**2
         width = links.earlier.shape[1] + (links.observed.shape[1] if self.latents else 0)
         probes = _probes(links.colours, colour_count(len(links.colours), width), X_new.dtype)
-        known = self.latents and self.latents.smoothed.colour(probes[:rows])
-        sketch = extension.propagate(
-            known, extension.deviations[:, None] * probes[-len(X_new) :], rows
-        )
+        known = self.latents.smoothed.colour(probes[: len(self.order)]) if self.latents else None
+        mean, sketch = self._propagate(extension, known, probes[-len(X_new) :])
         return mean, jnp.sum(sketch**2, axis=1)
+
+    def _propagate(
+        self, extension: Extension, known: Array | None, shocks: Array
+    ) -> tuple[Array, Array]:
+        """Means and deviations from them, given those of the latent values and standard shocks."""
+        means, sources = (
+            extension.inherited(self._known_means()),
+            extension.deviations[:, None] * shocks,
+        )
+        if known is not None:
+            sources += extension.inherited(known, len(self.order))
+        both = extension.sweep(jnp.hstack([means, sources]))
+        return both[:, : means.shape[1]], both[:, means.shape[1] :]
 
     def _joint_links(self, X_new: Array) -> Links:
         complete = self.reach.observed >= len(self.order)
@@ -143,32 +155,26 @@ class SparseConditioned(Conditioned):
 
     @eqx.filter_jit
     def _draws(self, links: Links, key: Array, X_new: Array, count: int) -> Array:
-        extension, rows, known = self._extend(links, X_new, Target()), len(self.order), None
         own_key, known_key = jax.random.split(key)
-        if self.latents is not None:
-            known = self.latents.smoothed.deviations(known_key, count)
-        shocks = extension.deviations[:, None] * jax.random.normal(
-            own_key, (len(X_new), count), X_new.dtype
-        )
-        return (
-            extension.propagate(self._known_means()[:, :1])
-            + extension.propagate(known, shocks, rows)
-        ).T
+        known = self.latents.smoothed.deviations(known_key, count) if self.latents else None
+        shocks = jax.random.normal(own_key, (len(X_new), count), X_new.dtype)
+        mean, deviations = self._propagate(self._extend(links, X_new, Target()), known, shocks)
+        return (mean[:, :1] + deviations).T
 
     @eqx.filter_jit
     def _combinations(self, links: Links, X_new: Array, matrix: Array) -> tuple[Array, Array]:
         extension, rows = self._extend(links, X_new, Target()), len(self.order)
         # Sweeping backwards gives each combination's loading on every independent shock.
-        pulled = solve(
-            Graph(links.earlier, links.steps), extension.on_earlier, matrix.T, transposed=True
-        )
+        pulled = extension.sweep(matrix.T, transposed=True)
         loadings = [extension.deviations[:, None] * pulled]
         if self.latents is not None:
             on_known = spread(
                 jnp.maximum(links.observed - rows, -1), extension.on_observed, pulled, rows
             )
             loadings.append(self.latents.smoothed.loadings(on_known))
-        return extension.propagate(self._known_means()), cross_products(jnp.concatenate(loadings))
+        return extension.sweep(extension.inherited(self._known_means())), cross_products(
+            jnp.concatenate(loadings)
+        )
 
 
 def _probes(colours: Array, count: int, dtype: Any) -> Array:
