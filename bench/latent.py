@@ -26,7 +26,10 @@ def main(points: int) -> None:
     theirs = timed(
         lambda: peer.neg_log_likelihood(parameters, ordered, aux_pars=np.array([NOISE])), 1
     )
+    usual = harness.gpboost_model(X, gp_approx="vecchia_latent")
+    default = timed(lambda: usual.neg_log_likelihood(parameters, y, aux_pars=np.array([NOISE])), 0)
     harness.header("GPBoost")
-    row("Value and gradient, against its first value", ours, theirs.first, 20)
-    row("  against its second", ours, theirs.later, 20)
+    row("Value and gradient, against its default value", ours, default.first, 20)
+    row("  its Cholesky in maxmin order, first call", ours, theirs.first, 20)
+    row("  and second call", ours, theirs.later, 20)
     print(f"Log-likelihood: {float(ours.result[0]):.3f}; GPBoost's, {-theirs.result:.3f}")

@@ -16,7 +16,7 @@ from jaxgp.fitting.data import Data
 from jaxgp.fitting.trend import Trend
 from jaxgp.kernels import Kernel
 from jaxgp.model import GP
-from jaxgp.parameters import cast, free_leaves
+from jaxgp.parameters import cast, free_leaves, host_float64
 from jaxgp.posterior import in_batches
 from jaxgp.prediction import Prediction
 from jaxgp.solvers import Conditioned, Plan, Prior, Solver, Target, Vecchia
@@ -100,7 +100,7 @@ class ConjugateFit:
         X_new, covariates = (
             np.asarray(part, float) for part in data.new_rows(X_new, covariates, True)
         )
-        with jax.enable_x64(True):
+        with host_float64():
             self.kernel.check_domain(X_new, self.kernel.diagonal, "X_new")
             kriged, variance = in_batches(
                 lambda X: self._conditioned.marginals(X, Target()), X_new, len(data.y)
@@ -134,8 +134,7 @@ class _Problem(NamedTuple):
         (data, trend, (a, b)), rows = self, len(self.data.y)
         columns = np.column_stack([trend.basis, data.y - trend.basis @ trend.ordinary])
         prior = Prior(*cast((kernel, data.X, np.full(rows, ratio)), float))
-        gram, conditioned = _solve(plan, prior, columns)
-        gram = np.asarray(gram)
+        gram, conditioned = jax.device_get(_solve(plan, prior, columns))
         step = np.linalg.solve(gram[:-1, :-1], gram[:-1, -1])
         shape, scale = a + rows / 2, b + float(gram[-1, -1] - step @ gram[:-1, -1]) / 2
         coefficients, covariance = trend.solution(step, gram[:-1, :-1])
@@ -206,7 +205,7 @@ def fit_conjugate(
     if prior is not None and not min(prior) > 0:
         raise ValueError(f"The prior's shape and scale must be positive, but are {prior}.")
     solver, grid = solver or Vecchia(), ()
-    with jax.enable_x64(True):
+    with host_float64():
         data, kernel, ratio = Data.read(X, y, covariates), kernels[0], ratios[0]
         if (prior or (2,))[0] + len(data.y) / 2 <= 1:
             raise ValueError("The posterior of σ² has no mean. Give more rows or a larger shape.")

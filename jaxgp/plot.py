@@ -13,6 +13,7 @@ from jaxgp.fitting import Fit
 from jaxgp.inputs import as_points
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.algebra import terms_of
+from jaxgp.parameters import host_float64
 from jaxgp.posterior import Posterior
 from jaxgp.prediction import Prediction
 
@@ -133,7 +134,7 @@ def kernel(
             0, 4 * np.max(getattr(kernel, "period", getattr(kernel, "lengthscale", 1.0))), 400
         )
     t = np.asarray(t, float)
-    with jax.enable_x64(True):
+    with host_float64():
         values = np.asarray(kernel.matrix(anchor[None], anchor + t[:, None] * direction))[0]
     ax = ax or _axes()
     ax.plot(t, values, **{"label": str(kernel)} | style)

@@ -253,3 +253,12 @@ def test_the_conjugate_grid_picks_the_truth_and_predicts_with_students_t():
         + integrate.quad(lambda t: law.sf(t) ** 2, 1, np.inf)[0]
     )
     assert_close(prediction.crps(np.ones(1)), crps, 1e-7)
+
+
+def test_an_incomplete_factor_that_breaks_down_gives_no_number():
+    sites, model = (
+        np.random.default_rng(0).random((4000, 2)),
+        gp(jg.kernels.SquaredExponential(1, 0.1)),
+    )
+    plan = jg.Vecchia(conditioning="latent").plan(sites)
+    assert np.isnan(jg.condition(model, plan, sites, sites[:, 0]).at_sites().variance).all()

@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import numpy as np
 import optax
@@ -231,3 +233,12 @@ def test_reml_maximises_the_likelihood_of_error_contrasts(solver):
     estimates = np.log([*flat(fit.model.kernel), fit.model.likelihood.variance])
     assert_close(-loss(estimates), fit.log_likelihood)
     assert -minimize(loss, estimates).fun < fit.log_likelihood + 1e-4
+
+
+def test_a_fit_is_unharmed_by_tracing_and_pickling_without_x64():
+    with jax.enable_x64(False):
+        fit = jg.fit(X, Y, solver=jg.Vecchia(5))
+        doubled = jax.jit(lambda scale: scale * fit.predict(X[:3]).mean)(2.0)
+        expected = fit.predict(X[:3]).mean
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).predict(X[:3]).mean, expected)
+    assert_close(doubled, 2 * expected, 1e-6)

@@ -21,7 +21,7 @@ from jaxgp.inputs import check_repeats
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import neighbor_space
 from jaxgp.model import GP
-from jaxgp.parameters import Bounds, Fixed, cast, free_leaves, is_float, is_under
+from jaxgp.parameters import Bounds, Fixed, cast, free_leaves, host_float64, is_float, is_under
 from jaxgp.solvers import Solver, Vecchia
 from jaxgp.solvers.vecchia.options import check_count
 
@@ -77,7 +77,7 @@ def fit(
         (True, array([1.]))
     """
     _check_options(model, solver, optimizer, max_steps)
-    with jax.enable_x64(True), _progress_bar(progress) as bar:
+    with host_float64(), _progress_bar(progress) as bar:
         data, bounds = Data.read(X, y, covariates), dict(bounds or {})
         solver = solver or start.default_solver(*data.X.shape)
         _check_batches(batch_size, optimizer, solver, reml)

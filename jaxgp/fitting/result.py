@@ -16,7 +16,7 @@ from jaxgp.fitting.trend import Trend
 from jaxgp.gaussian import Gaussian
 from jaxgp.inference import condition
 from jaxgp.model import GP
-from jaxgp.parameters import Rebuild, is_traced, leaves, replace_leaves
+from jaxgp.parameters import Rebuild, host_float64, is_traced, leaves, replace_leaves
 from jaxgp.posterior import Posterior
 from jaxgp.prediction import Prediction
 from jaxgp.solvers import Plan, Solver
@@ -163,7 +163,7 @@ class Fit:
         """Call a method of the posterior in float64, and bring the result to NumPy."""
         if is_traced((arguments, options)):  # precision is then not ours to change
             return method(self._condition(), *arguments, **options)
-        with jax.enable_x64(True):
+        with host_float64():
             return jax.device_get(method(self._posterior, *arguments, **options))
 
     def _condition(self) -> Posterior:
@@ -173,6 +173,10 @@ class Fit:
     @functools.cached_property
     def _posterior(self) -> Posterior:
         return self._condition()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # JAX would round the cached posterior to float32 when unpickling it.
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __repr__(self) -> str:
         return self.summary()

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
-from jaxgp.parameters import leaves, settings
+from jaxgp.parameters import host_float64, leaves, settings
 from jaxgp.solvers.base import noise_floor
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ def _parameter_rows(fit: "Fit") -> Iterator[tuple[str, str, str]]:
 
 
 def _notes(fit: "Fit") -> list[str]:
-    with jax.enable_x64(True):
+    with host_float64():
         variances = np.asarray(fit.model.kernel.diagonal(fit.data.X))
     floor = noise_floor(variances, fit.plan.factor_size)
     if np.all(np.ravel(fit.model.likelihood.variance) >= floor):

@@ -64,6 +64,9 @@ class Select(Wrapper):
         width = X.shape[-1]
         if not self.inputs or not all(-width <= column < width for column in self.inputs):
             raise ValueError(f"Select takes inputs {self.inputs}, but the points have {width}.")
+        first = self.inputs[0] % width
+        if self.inputs == tuple(range(first, first + len(self.inputs))):
+            return X[..., first : first + len(self.inputs)]  # XLA fuses a slice far better
         return jnp.stack([X[..., column] for column in self.inputs], axis=-1)
 
     def embed(self, X: Array) -> tuple[Kernel, Array]:

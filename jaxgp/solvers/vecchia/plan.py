@@ -19,7 +19,7 @@ from jaxgp.kernels.base import embed, neighbor_space
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.sets import System, information
 from jaxgp.linalg.triangular import Graph, set_rows
-from jaxgp.parameters import cast, is_traced
+from jaxgp.parameters import cast, host_float64, is_traced
 from jaxgp.solvers.base import Plan, Prior
 from jaxgp.solvers.vecchia.factor import Factor
 from jaxgp.solvers.vecchia.prediction_sets import Reach
@@ -31,7 +31,7 @@ def planning_tree(X: Any, kernel: Kernel | None) -> tuple[NDArray, KDTree]:
         raise TypeError("This solver plans on the host: call plan(X) outside jit, grad and vmap.")
     points = np.asarray(X, np.float64)
     if kernel is not None:
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        with host_float64():
             kernel.check_domain(points, kernel.diagonal)
             points = np.asarray(neighbor_space(cast(kernel, np.float64), points))
     return points, build_tree(points)

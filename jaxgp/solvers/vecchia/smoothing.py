@@ -114,7 +114,9 @@ class Smoothed(NamedTuple):
 
     def _refinement(self, gradient: Array, guess: Array) -> Array:
         """Conjugate gradients, which the incomplete factor preconditions. Failure gives NaN."""
-        tolerance = float(jnp.finfo(gradient.dtype).eps) ** 0.5
+        tolerance = (
+            float(jnp.finfo(gradient.dtype).eps) ** 0.38
+        )  # about 1e-6, of a small correction
         sizes = jax.lax.stop_gradient(
             jnp.linalg.norm(gradient, axis=0) + tolerance * jnp.linalg.norm(guess, axis=0)
         )
