@@ -1,5 +1,10 @@
 """Settings shared by the tests and the docstring examples."""
 
+import os
+
+# Test processes share the cores, where OpenBLAS's spinning threads only get in the way.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 from hypothesis import settings
 

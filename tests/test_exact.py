@@ -24,7 +24,7 @@ PAIRS = [
 
 @pytest.mark.parametrize(("ours", "theirs"), PAIRS, ids=[str(pair[0]) for pair in PAIRS])
 def test_equals_scikit_learn(ours, theirs):
-    (X, y), new = field(60), np.random.default_rng(1).random((9, 2))
+    (X, y), new = field(110), np.random.default_rng(1).random((9, 2))
     peer = GaussianProcessRegressor(theirs + sk.WhiteKernel(0.1), alpha=0, optimizer=None).fit(X, y)
     expected, log_gradient = peer.log_marginal_likelihood(peer.kernel_.theta, eval_gradient=True)
     model, plan = gp(ours), jg.Exact().plan(X)

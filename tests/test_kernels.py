@@ -232,3 +232,14 @@ def test_empirical_moments_on_and_between_grid_points():
 def test_outside_the_domain_is_an_error(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_gradient_of_one_row_through_a_matrix_warp():
+    kernel, X = KERNELS["warped"][0], np.random.default_rng(0).random((5, 2))
+
+    def total(X):
+        return kernel.matrix(X[:1], X[1:]).sum()
+
+    direction = random_direction(X)
+    slope = np.sum(jax.jit(jax.grad(total))(X) * direction)
+    assert_close(slope, central_difference(total, X, direction)[0], 1e-6)

@@ -124,7 +124,7 @@ class Embedded(Kernel):
         pair = jnp.stack([as_point(x1), as_point(x2)])
         self.check_domain(pair, self.diagonal, "the pair")
         kernel, features = self.embed(pair)
-        return kernel(features[0], features[1])
+        return kernel(*_materialised(features))
 
 
 def as_point(x: Any) -> Array:
@@ -136,7 +136,12 @@ def embed(kernel: Kernel, X: Array) -> tuple[Kernel, Array]:
     """`kernel.embed(X)`, unless a subclass has replaced the formula that it stands for."""
     latest = next(c for c in type(kernel).__mro__ if {"embed", "__call__"} & set(vars(c)))
     simpler, features = kernel.embed(X) if "embed" in vars(latest) else (kernel, X)
-    return simpler, features if features.dtype == X.dtype else features.astype(X.dtype)
+    return simpler, X if features is X else _materialised(features.astype(X.dtype))
+
+
+def _materialised(features: Array) -> Array:
+    # JAX 0.10 can miscompile gradients that fuse slices of a batched product's result.
+    return jax.lax.optimization_barrier(features.ravel()).reshape(features.shape)
 
 
 @eqx.filter_jit

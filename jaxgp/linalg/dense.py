@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from jaxgp.linalg.platforms import on_buffers, with_cpu_lowering
 from jaxgp.linalg.sets import normal_log_density
 
+_WORTH_A_CALLBACK = 100
+
 
 def cholesky(matrix: Array) -> Array:
     """The lower factor of a matrix that is symmetric already; NaN if it is not definite."""
@@ -29,6 +31,9 @@ def _moments(matrix: Array, residual: Array) -> tuple[Array, Array, Array]:
 
 
 def _moments_by_lapack(matrix: Array, residual: Array) -> tuple[Array, Array, Array]:
+    if len(matrix) < _WORTH_A_CALLBACK:
+        return _moments(matrix, residual)
+
     # JAX does not wrap potri, which takes a third of the work of two triangular solves.
     def in_place(results: tuple[NDArray, ...], _: NDArray, residual: NDArray) -> None:
         from scipy.linalg import get_blas_funcs, get_lapack_funcs
