@@ -99,7 +99,7 @@ def gaps() -> None:
 def main(points: int) -> None:
     """Print the tables. Their sizes are fixed."""
     jax.config.update("jax_enable_x64", True)
-    pair = {"maxmin, m=30": SOLVERS["response"], "blocks of 22, m=64": SOLVERS["blocks"]}
+    pair = {"maxmin, m=30": SOLVERS["response"], "blocks of 14, m=58": SOLVERS["blocks"]}
     divergences(2, {"random, m=30": jg.Vecchia(30, "random")} | pair)
     incomplete_factor()
     gaps()

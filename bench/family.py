@@ -18,7 +18,7 @@ GP = jg.GP(KERNEL, likelihood=jg.likelihoods.Gaussian(NOISE))
 QUICK = "response", "blocks"
 SOLVERS = {
     "response": jg.Vecchia(NEIGHBORS),
-    "blocks": jg.Vecchia(64, block_size=22),
+    "blocks": jg.Vecchia(58, block_size=14),
     "sgv": jg.Vecchia(NEIGHBORS, conditioning="sgv"),
     "latent": jg.Vecchia(NEIGHBORS, conditioning="latent"),
     "mra": jg.MRA(),

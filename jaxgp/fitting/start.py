@@ -27,7 +27,7 @@ def default_solver(rows: int, inputs: int) -> Solver:
     """Exact while that is quick, and Vecchia above, in blocks where those are more accurate."""
     if rows <= LARGEST_EXACT:
         return Exact()
-    return Vecchia(neighbors=64, block_size=22) if inputs <= 3 else Vecchia()
+    return Vecchia(neighbors=58, block_size=14) if inputs <= 3 else Vecchia()
 
 
 def scaled_models(model: GP, free: list[Leaf], X: NDArray, variance: float) -> list[GP]:

@@ -91,10 +91,6 @@ def find_links(
         )
         if known.regions is not None:
             others[sets[others, 0] != sets[:, :1]] = -1
-        elif observed < rows:
-            # The data screen off new points that lie beyond all of a point's own neighbours.
-            radius = np.sum((fresh - old[sets[:, -1]]) ** 2, axis=1, keepdims=True)
-            others[sum((axis[others] - axis[:, None]) ** 2 for axis in fresh.T) > radius] = -1
         own = np.arange(new, dtype=np.int32)[:, None]
         steps = schedule(np.hstack([others, own]), 1, order) if in_levels else order[:, None]
 
