@@ -2,17 +2,41 @@
 
 import argparse
 import importlib
+import inspect
 import os
 import platform
-from importlib.metadata import version
+from importlib.metadata import distributions
 
-SUITES = ["core", "toolbox", "family", "latent", "accuracy"]
+SUITES = [
+    "core",
+    "toolbox",
+    "family",
+    "latent",
+    "accuracy",
+    "laplace",
+    "analyses",
+    "width",
+    "scale",
+    "accelerator",
+]
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("suite", nargs="?", default="core", choices=SUITES)
-parser.add_argument("--points", type=int, default=100_000)
-options = parser.parse_args()
+parser.add_argument("parts", nargs="*", help="run only these parts of a suite that has several")
+parser.add_argument("--points", type=int, help="instead of the suite's usual number")
+parser.add_argument("--data", help="the folder of real data sets, for `analyses`")
+parser.add_argument("--alone", action="store_true", help="leave out the peer")
+options = vars(parser.parse_args())
+main = importlib.import_module(f"bench.{options.pop('suite')}").main
+given = {name: value for name, value in options.items() if value}
+if unknown := given.keys() - inspect.signature(main).parameters.keys():
+    parser.error(f"this suite does not take {', '.join(unknown)}")
 
-versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numba", "gpboost"))
-print(f"Python {platform.python_version()}, {versions}; {os.cpu_count()} cores", flush=True)
-importlib.import_module(f"bench.{options.suite}").main(options.points)
+installed = {package.name: package.version for package in distributions()}
+versions = (
+    f"{name} {installed[name]}" for name in ("jax", "numba", "gpboost") if name in installed
+)
+print(
+    f"Python {platform.python_version()}, {', '.join(versions)}; {os.cpu_count()} cores", flush=True
+)
+main(**given)

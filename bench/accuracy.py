@@ -96,8 +96,8 @@ def gaps() -> None:
         line(name, cells)
 
 
-def main(points: int) -> None:
-    """Print the tables. Their sizes are fixed."""
+def main() -> None:
+    """Print the tables."""
     jax.config.update("jax_enable_x64", True)
     pair = {"maxmin, m=30": SOLVERS["response"], "blocks of 14, m=58": SOLVERS["blocks"]}
     divergences(2, {"random, m=30": jg.Vecchia(30, "random")} | pair)

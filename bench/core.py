@@ -1,7 +1,5 @@
 """The main job: plan, differentiate, fit and predict, beside GPBoost."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -32,7 +30,7 @@ def value_and_gradient(kernel: Any, plan: Any, X: Any, y: Any, repeats: int = 7)
     return timed(lambda: jax.block_until_ready(both(gp, plan, X, y)), repeats)
 
 
-def main(points: int) -> None:
+def main(points: int = 100_000) -> None:
     """Print the table."""
     jax.config.update("jax_enable_x64", True)
     sites, f, noisy = harness.simulate(2 * points)
@@ -48,31 +46,21 @@ def main(points: int) -> None:
     value = timed(lambda: peer.result.neg_log_likelihood(parameters, y)).later
     lengths = np.full(2, LENGTHSCALE)
     for name, kernel, target in [
-        ("Value and gradient, against its value", Matern(VARIANCE, LENGTHSCALE), 4),
-        ("  a lengthscale per input", Matern(VARIANCE, lengths), 4),
-        ("  a sum of two such kernels", Matern(0.8, lengths) + Matern(0.2, lengths / 4, 0.5), 1.5),
-        ("  a user's kernel", UsersMatern(VARIANCE, LENGTHSCALE), 1.5),
-        ("  a user's kernel, a lengthscale per input", UsersMatern(VARIANCE, lengths), 1.5),
+        ("Value and gradient, against its value", Matern(VARIANCE, LENGTHSCALE), 7),
+        ("  a lengthscale per input", Matern(VARIANCE, lengths), 7),
+        ("  a sum of two such kernels", Matern(0.8, lengths) + Matern(0.2, lengths / 4, 0.5), 2.5),
+        ("  a user's kernel", UsersMatern(VARIANCE, LENGTHSCALE), 2.5),
+        ("  a user's kernel, a lengthscale per input", UsersMatern(VARIANCE, lengths), 2.5),
     ]:
         row(name, value_and_gradient(kernel, plan.result, X, y), value, target)
 
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(path := Path(folder) / "data.npz", X, y, sites[points:], f[points:])
-        cold, ours, pointwise, theirs = (
-            harness.in_fresh_process("bench.whole_fit", library, path, NUMBA_CACHE_DIR=folder)
-            for library in ("default", "default", "pointwise", "gpboost")
-        )
-    row("Whole fit in a fresh process", ours["fit"], theirs["fit"], 12)
-    row("  with 30 neighbours and no blocks", pointwise["fit"], theirs["fit"], 12)
+    arrays = {"X": X, "y": y, "X_new": sites[points:], "truth": f[points:]}
+    libraries = "cold", "jaxgp", "pointwise", "gpboost"
+    cold, ours, pointwise, theirs = harness.whole_jobs("gaussian", libraries, **arrays)
+    row("Whole fit in a fresh process", ours["fit"], theirs["fit"], 20)
+    row("  with 30 neighbours and no blocks", pointwise["fit"], theirs["fit"], 20)
     row("  the first after installing (cold caches)", cold["fit"], theirs["fit"])
     row(f"Predicting {points:,} points with variances", ours["predict"], theirs["predict"], 5)
-    print()
-    for name, key in {
-        "Held-out RMSE of the latent field": "rmse",
-        "Coverage of its 95% intervals": "coverage",
-        "Peak memory of the fit, GiB": "memory",
-    }.items():
-        print(
-            f"{name:<46}{ours[key]:>9.4f}{theirs[key]:>23.4f}   (no blocks: {pointwise[key]:.4f})"
-        )
-    print(f"{'  with cold caches':<46}{cold['memory']:>9.4f}")
+    harness.compare("Held-out RMSE of the latent field", "rmse", [ours, theirs])
+    harness.compare("Coverage of its 95% intervals", "coverage", [ours, theirs])
+    harness.compare("Peak memory of the fit, GiB", "memory", [ours, theirs])

@@ -25,7 +25,7 @@ SOLVERS = {
 }
 
 
-def main(points: int) -> None:
+def main(points: int = 100_000) -> None:
     """Print the tables."""
     jax.config.update("jax_enable_x64", True)
     sites, _, noisy = harness.simulate(2 * points)

@@ -6,8 +6,9 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,11 +34,10 @@ def gpboost_model(X: NDArray, **options: Any) -> Any:
     """GPBoost's Vecchia model for the same kernel and number of neighbours."""
     import gpboost
 
-    defaults = {"cov_fct_shape": 1.5, "gp_approx": "vecchia", "num_neighbors": NEIGHBORS}
+    defaults = {"cov_function": "matern", "cov_fct_shape": 1.5}
+    defaults |= {"gp_approx": "vecchia", "num_neighbors": NEIGHBORS}
     threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return gpboost.GPModel(
-        gp_coords=X, cov_function="matern", num_parallel_threads=threads, **defaults | options
-    )
+    return gpboost.GPModel(gp_coords=X, num_parallel_threads=threads, **defaults | options)
 
 
 class Timing(NamedTuple):
@@ -58,12 +58,29 @@ def timed(work: Callable[[], Any], repeats: int = 5) -> Timing:
     return Timing(seconds[0], statistics.median(seconds[1:] or seconds), result)
 
 
-def in_fresh_process(module: str, *arguments: Any, **environment: str) -> dict[str, float]:
+def in_fresh_process(module: str, *arguments: Any, **environment: str) -> dict[str, Any]:
     """Run a module that ends by calling `report`, and return what it reported."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     environment = os.environ | environment | {"BENCH_BEGAN": str(time.time())}
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True)
     return json.loads(output.stdout.splitlines()[-1])
+
+
+def whole_jobs(job: str, libraries: Iterable[str], **arrays: NDArray) -> list[dict[str, Any]]:
+    """Run a job of `bench.whole_fit` once for each library, each in a fresh process."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := os.path.join(folder, "data.npz"), **arrays)
+        cold = {"NUMBA_CACHE_DIR": folder}
+        return [
+            in_fresh_process("bench.whole_fit", name, job, path, **cold if name == "cold" else {})
+            for name in libraries
+        ]
+
+
+def compare(name: str, key: str, results: Iterable[dict[str, Any]]) -> None:
+    """Print a figure of jaxgp's, and any of the peer's, in the columns of `row`."""
+    ours, *theirs = (result[key] for result in results)
+    print(f"{name:<46}{ours:>9.4g}" + "".join(f"{value:>23.4g}" for value in theirs), flush=True)
 
 
 def since_launch() -> float:
@@ -80,7 +97,7 @@ def peak_gibibytes() -> float:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 2**20
 
 
-def report(**figures: float) -> None:
+def report(**figures: Any) -> None:
     """Hand figures to the parent process."""
     print(json.dumps(figures))
 

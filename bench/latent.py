@@ -9,7 +9,7 @@ from bench.family import KERNEL, SOLVERS
 from bench.harness import LENGTHSCALE, NOISE, VARIANCE, row, timed
 
 
-def main(points: int) -> None:
+def main(points: int = 100_000) -> None:
     """Print the ratio, and the error of the incomplete factor."""
     jax.config.update("jax_enable_x64", True)
     X, _, y = harness.simulate(points)

@@ -81,7 +81,7 @@ def kalman(points: int) -> None:
         row(f"Kalman, {points:,} points, nu={nu} (tinygp)", ours, theirs.later, 1)
 
 
-def main(points: int) -> None:
+def main(points: int = 100_000) -> None:
     """Print the table. Every jaxgp time is of the value and the gradient."""
     jax.config.update("jax_enable_x64", True)
     harness.header("peer")

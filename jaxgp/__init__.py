@@ -3,18 +3,39 @@
 import importlib
 from types import ModuleType
 
-from jaxgp import gaussian, kernels, likelihoods, means
+from jaxgp import diagnostics, gaussian, kernels, likelihoods, means
 from jaxgp.conjugate import ConjugateFit, fit_conjugate
 from jaxgp.filtering import multiresolution_filter
-from jaxgp.fitting import Fit, Status, fit
+from jaxgp.fitting import Fit, Interrupted, Status, fit, load
 from jaxgp.gaussian import Gaussian
-from jaxgp.inference import condition, factor, fisher_information, log_likelihood, sample_prior
+from jaxgp.inference import (
+    colour,
+    condition,
+    factor,
+    fisher_information,
+    laplace,
+    log_likelihood,
+    log_likelihoods,
+    sample_prior,
+)
+from jaxgp.maximization import Maximum, maximize
 from jaxgp.model import GP
-from jaxgp.parameters import Parameter, between, known, non_negative, positive, real, unconstrain
+from jaxgp.outputs import stack_outputs, with_output
+from jaxgp.parameters import (
+    Parameter,
+    between,
+    known,
+    non_negative,
+    per_row,
+    positive,
+    real,
+    unconstrain,
+)
 from jaxgp.posterior import Posterior
 from jaxgp.prediction import Prediction
 from jaxgp.scoring import fisher_scoring
 from jaxgp.solvers import MRA, Exact, Factor, Kalman, Vecchia
+from jaxgp.solvers.laplace import Laplace
 
 __version__ = "0.1.0"
 
@@ -26,14 +47,19 @@ __all__ = [
     "Factor",
     "Fit",
     "Gaussian",
+    "Interrupted",
     "Kalman",
+    "Laplace",
+    "Maximum",
     "Parameter",
     "Posterior",
     "Prediction",
     "Status",
     "Vecchia",
     "between",
+    "colour",
     "condition",
+    "diagnostics",
     "factor",
     "fisher_information",
     "fisher_scoring",
@@ -42,15 +68,22 @@ __all__ = [
     "gaussian",
     "kernels",
     "known",
+    "laplace",
     "likelihoods",
+    "load",
     "log_likelihood",
+    "log_likelihoods",
+    "maximize",
     "means",
     "multiresolution_filter",
     "non_negative",
+    "per_row",
     "positive",
     "real",
     "sample_prior",
+    "stack_outputs",
     "unconstrain",
+    "with_output",
 ]
 
 

@@ -37,8 +37,12 @@ class StudentT(Prediction):
 
         return self.mean + stdtrit(self.degrees_of_freedom, probability) * self.scale
 
+    def log_density(self, y: NDArray) -> NDArray:
+        from scipy import stats
+
+        return stats.t.logpdf(y, self.degrees_of_freedom, self.mean, self.scale)
+
     def crps(self, y: NDArray) -> NDArray:
-        """The continuous ranked probability score of each value; lower is better."""
         from scipy import special, stats
 
         nu, z = self.degrees_of_freedom, (y - self.mean) / self.scale
@@ -101,7 +105,7 @@ class ConjugateFit:
             np.asarray(part, float) for part in data.new_rows(X_new, covariates, True)
         )
         with host_float64():
-            self.kernel.check_domain(X_new, self.kernel.diagonal, "X_new")
+            self.kernel.check_sites(X_new, "X_new")
             kriged, variance = in_batches(
                 lambda X: self._conditioned.marginals(X, Target()), X_new, len(data.y)
             )
@@ -137,8 +141,8 @@ class _Problem(NamedTuple):
         gram, conditioned = jax.device_get(_solve(plan, prior, columns))
         step = np.linalg.solve(gram[:-1, :-1], gram[:-1, -1])
         shape, scale = a + rows / 2, b + float(gram[-1, -1] - step @ gram[:-1, -1]) / 2
-        coefficients, covariance = trend.solution(step, gram[:-1, :-1])
-        covariance *= scale / (shape - 1)
+        coefficients, root = trend.solution(step, np.linalg.inv(gram[:-1, :-1]))
+        covariance = root @ root.T * scale / (shape - 1)
         return ConjugateFit(
             kernel,
             ratio,
@@ -232,7 +236,7 @@ def _cross_validate(
     labels = np.random.default_rng(seed).permutation(len(data.y)) % folds
     totals = np.zeros((len(kernels), len(ratios), 2))
     for held in (labels == fold for fold in range(folds)):
-        rest = data._replace(X=data.X[~held], y=data.y[~held], covariates=data.covariates[~held])
+        rest = data.subset(~held)
         problem, extra = _Problem.of(rest, kernels[0], prior), data.covariates[held]
         for kernel, sums in zip(kernels, totals, strict=True):
             plan = solver.plan(rest.X, kernel)

@@ -117,6 +117,7 @@ class _Stored(Kernel):
 def _filter(
     plan: LatentPlan, gp: GP, innovation: Kernel, X: Array, observations: Array, evolution: Any
 ) -> Filtered:
+    likelihood = gp.gaussian_likelihood("The multi-resolution filter")
     rows, parents = plan.layout.rows, plan.pattern.graph.parents
     nodes = jnp.argsort(rows).astype(np.int32)
     columns, values = nodes[evolution[0][rows]], evolution[1][rows]
@@ -127,7 +128,7 @@ def _filter(
         itself, plan.sets[:, -1:], jnp.pad(parents, ((0, 0), (0, 1)), constant_values=-1)
     )
     labels = jnp.column_stack([plan.sets[:, -1], depth]).astype(X.dtype)
-    noise = plan.noise(Prior(gp.kernel, X, gp.likelihood.noise(len(X))))[rows]
+    noise = plan.noise(Prior(gp.kernel, X, likelihood.noise(X)))[rows]
 
     def along_chains(kernel: Kernel) -> Array:
         kernel, points = embed(kernel, X[rows])
@@ -162,8 +163,7 @@ def _filter(
         smoothed = Smoothed.of(
             plan.pattern, Field(weights, deviations**2, jnp.where(seen, noise, jnp.inf))
         )
-        z, log_jacobian = gp.likelihood.transform(jnp.where(seen, y, 1.0))
-        log_jacobian -= jnp.sum(~seen) * gp.likelihood.transform(jnp.ones(1, y.dtype))[1]
+        z, log_jacobian = likelihood.transform(jnp.where(seen, y, 1.0))
         surprise = jnp.where(seen, z - mean, 0.0)[:, None]
         change, leftover = smoothed.best(smoothed.wanted(jnp.zeros_like(surprise), surprise))
         mean, root = mean + change[:, 0], smoothed.colour(itself.astype(y.dtype))
@@ -171,7 +171,7 @@ def _filter(
         return following, (
             mean,
             jnp.sum(root**2, axis=1),
-            smoothed.log_density(leftover) + log_jacobian,
+            smoothed.log_density(leftover) + jnp.sum(seen * log_jacobian),
         )
 
     added, start = along_chains(innovation), (gp.mean.vector(X)[rows], along_chains(gp.kernel))

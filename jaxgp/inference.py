@@ -9,11 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.inputs import as_per_row, as_points, as_response, check_repeats, working_dtype
+from jaxgp.inputs import (
+    as_per_row,
+    as_points,
+    as_response,
+    check_count,
+    check_repeats,
+    working_dtype,
+)
+from jaxgp.likelihoods import Gaussian
 from jaxgp.model import GP
-from jaxgp.parameters import cast
-from jaxgp.posterior import Posterior, checked_count
+from jaxgp.parameters import cast, is_traced
+from jaxgp.posterior import Coefficients, Posterior
 from jaxgp.solvers import Factor, Plan, Prior
+from jaxgp.solvers.laplace import MOST_STEPS, Laplace, Latent
 from jaxgp.solvers.vecchia.plan import VecchiaPlan
 
 
@@ -21,7 +30,8 @@ def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> 
     """The log marginal likelihood log p(y | X, gp), as the plan's solver computes it.
 
     It works under `jit`, `grad`, `jvp`, `vmap` and `hessian` in `gp`, `X` and `y`, and
-    computes in the dtype of `X` and `y`.
+    computes in the dtype of `X` and `y`. A likelihood that is not Gaussian gets the Laplace
+    approximation, which is NaN if the mode is not found; `laplace` gives the status.
 
     Args:
         gp: The model.
@@ -42,6 +52,63 @@ def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> 
     return _log_likelihood(*_checked(gp, plan, X, y, offset))
 
 
+def log_likelihoods(gp: GP, plan: Plan, X: Any, Y: Any, *, offset: Any = 0.0) -> Array:
+    """The (r,) log-likelihoods of the (n, r) replicates `Y`, which share one factorisation.
+
+    Example:
+        >>> import jaxgp as jg
+        >>> X, Y = [0.0, 1.0, 2.0], [[0.3, 0.0], [-0.1, 0.0], [0.4, 0.0]]
+        >>> values = jg.log_likelihoods(jg.GP(jg.kernels.Matern()), jg.Exact().plan(X), X, Y)
+        >>> values.round(3).tolist()
+        [-2.879, -2.683]
+    """
+    X, Y = checked_sites(gp, plan, X), as_points(Y, "Y")
+    for column in Y.T if not is_traced(Y) else [Y[:, 0]]:
+        check_response(gp, X, as_response(column, len(X)))
+    dtype, offset = checked_dtype(plan, X, Y), as_per_row(offset, len(X), "offset")
+    gp.gaussian_likelihood("Sharing a factorisation")
+    return _log_likelihoods(cast(gp, dtype), plan, *(jnp.asarray(a, dtype) for a in (X, Y, offset)))
+
+
+def laplace(
+    gp: GP,
+    plan: Plan,
+    X: Any,
+    y: Any,
+    *,
+    offset: Any = 0.0,
+    guess: Any = None,
+    max_steps: int = MOST_STEPS,
+) -> Laplace:
+    """The Laplace approximation: the latent mode f̂, its status, and the log-likelihood.
+
+    With G the likelihood's curvature there, that is log p(y | f̂) + log p(f̂) less
+    log|(K⁻¹ + G) / 2π| / 2. Both it and the mode are differentiable.
+
+    Args:
+        gp: The model.
+        plan: For large data, from `Vecchia(conditioning="latent")`.
+        X: Sites, of shape (n, d) or (n,).
+        y: Observations, of shape (n,).
+        offset: A known term added to the function.
+        guess: (n,) latent values to start from. In a loop, the last mode saves most steps.
+        max_steps: The most Newton steps.
+
+    Example:
+        >>> import jaxgp as jg
+        >>> X, gp = [0.0, 1.0], jg.GP(jg.kernels.Matern(), likelihood=jg.likelihoods.Poisson())
+        >>> result = jg.laplace(gp, jg.Exact().plan(X), X, [1, 1])
+        >>> bool(result.converged), round(float(result.log_likelihood), 3)
+        (True, -2.663)
+    """
+    gp, plan, X, y, offset = _checked(gp, plan, X, y, offset)
+    if isinstance(gp.likelihood, Gaussian):
+        raise TypeError("A Gaussian likelihood needs no approximation. Use jg.log_likelihood.")
+    if guess is not None:
+        guess = jnp.broadcast_to(as_per_row(guess, len(X), "guess"), y.shape).astype(y.dtype)
+    return _laplace(gp, plan, X, y, offset, guess, max_steps)
+
+
 def condition(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> Posterior:
     """The posterior p(f | X, y, gp). It takes the arguments of `log_likelihood`.
 
@@ -52,7 +119,7 @@ def condition(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> Poste
         >>> round(float(posterior.predict([0.5]).mean[0]), 3)
         0.077
     """
-    return _condition(*_checked(gp, plan, X, y, offset))
+    return posterior_of(*_checked(gp, plan, X, y, offset))
 
 
 def sample_prior(key: Array, gp: GP, plan: Plan, X: Any, count: int = 1) -> Array:
@@ -67,9 +134,28 @@ def sample_prior(key: Array, gp: GP, plan: Plan, X: Any, count: int = 1) -> Arra
     """
     X = checked_sites(gp, plan, X)
     dtype = checked_dtype(plan, X)
-    if not checked_count(count):
+    check_count("The number of draws", count, 0)
+    if not count:
         return jnp.zeros((0, len(X)), dtype)
     return _sample_prior(key, cast(gp, dtype), plan, jnp.asarray(X, dtype), count)
+
+
+def colour(gp: GP, plan: Plan, X: Any, white: Any) -> Array:
+    """The latent function mean + L · white at the n planned sites, where L Lᵀ is its covariance.
+
+    If the (n,) values `white` are standard normal, the result is a draw from the prior. This is
+    the non-centred form that samplers want.
+
+    Example:
+        >>> import jaxgp as jg
+        >>> X, gp = [0.0], jg.GP(jg.kernels.Matern(variance=4.0))
+        >>> jg.colour(gp, jg.Exact().plan(X), X, [1.5]).round(6).tolist()
+        [3.0]
+    """
+    X = checked_sites(gp, plan, X)
+    white = as_response(white, len(X), name="white")
+    dtype = checked_dtype(plan, X, white)
+    return _colour(cast(gp, dtype), plan, jnp.asarray(X, dtype), jnp.asarray(white, dtype))
 
 
 def factor(gp: GP, plan: Plan, X: Any, *, latent: bool = False) -> Factor:
@@ -111,36 +197,94 @@ def fisher_information(model_at: Callable[[Array], GP], theta: Any, plan: Plan, 
 
 @eqx.filter_jit
 def _factor(gp: GP, plan: VecchiaPlan, X: Array, latent: bool) -> Factor:
-    return plan.factor(Prior(gp.kernel, X, gp.likelihood.noise(len(X)) * (not latent)))
+    noise = 0 * X[:, 0] if latent else gp.gaussian_likelihood("The factor of y").noise(X)
+    return plan.factor(Prior(gp.kernel, X, noise))
 
 
 @eqx.filter_jit
 def _information(model_at: Callable[[Array], GP], theta: Array, plan: Plan, X: Array) -> Array:
     def prior_at(theta: Array) -> Prior:
         gp = cast(model_at(theta), X.dtype)
-        return Prior(gp.kernel, X, gp.likelihood.noise(len(X)))
+        return Prior(gp.kernel, X, gp.gaussian_likelihood("Fisher information").noise(X))
 
     slopes = jax.jacfwd(lambda theta: cast(model_at(theta), X.dtype).mean.vector(X))(theta)
     return plan.information(prior_at, theta) + plan.gram(prior_at(theta), slopes)
 
 
 def gaussian_problem(gp: GP, X: Array, y: Array, offset: Array) -> tuple[Prior, Array, Array]:
-    """The zero-mean problem that a plan solves: its prior, its data and the log Jacobian."""
-    z, log_jacobian = gp.likelihood.transform(y)
-    prior = Prior(gp.kernel, X, gp.likelihood.noise(len(X)))
-    return prior, z - offset - gp.mean.vector(X), log_jacobian
+    """The zero-mean problem that a plan solves: its prior, its data and each log Jacobian."""
+    likelihood = gp.gaussian_likelihood("This")
+    z, log_jacobians = likelihood.transform(y)
+    return Prior(gp.kernel, X, likelihood.noise(X)), z - offset - gp.mean.vector(X), log_jacobians
+
+
+def latent_problem(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Latent:
+    """What the Laplace approximation solves."""
+    return Latent(plan, gp.kernel, X, offset + gp.mean.vector(X), gp.likelihood, y)
+
+
+def equivalent_problem(
+    gp: GP, plan: Plan, X: Array, y: Array, offset: Array
+) -> tuple[Prior, Array, Array]:
+    """A Gaussian prior and data with the model's posterior, and whether they were found."""
+    if isinstance(gp.likelihood, Gaussian):
+        return *gaussian_problem(gp, X, y, offset)[:2], jnp.array(True)
+    problem = latent_problem(gp, plan, X, y, offset)
+    result = problem.approximate()
+    return *problem.gaussian(
+        result.mode * jnp.where(result.converged, 1, jnp.nan)
+    ), result.converged
+
+
+def posterior_of(
+    gp: GP, plan: Plan, X: Any, y: Any, offset: Any, coefficients: Coefficients | None = None
+) -> Posterior:
+    """`condition`, on checked arrays, allowing for any uncertain coefficients."""
+    posterior, found = _condition(gp, plan, X, y, offset, coefficients)
+    if not is_traced(found) and not found:
+        raise ValueError(
+            "Newton's iteration did not find the mode of the latent values. See jg.laplace for "
+            "its last iterate; with a very smooth kernel, try conditioning='sgv'."
+        )
+    return posterior
 
 
 @eqx.filter_jit
 def _log_likelihood(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Array:
-    prior, residual, log_jacobian = gaussian_problem(gp, X, y, offset)
-    return plan.log_density(prior, residual) + log_jacobian
+    if not isinstance(gp.likelihood, Gaussian):
+        return latent_problem(gp, plan, X, y, offset).approximate().log_likelihood
+    prior, residual, log_jacobians = gaussian_problem(gp, X, y, offset)
+    return plan.log_density(prior, residual) + log_jacobians.sum()
 
 
 @eqx.filter_jit
-def _condition(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Posterior:
-    prior, residual, _ = gaussian_problem(gp, X, y, offset)
-    return Posterior(gp, plan.condition(prior, residual[:, None]), X, offset)
+def _log_likelihoods(gp: GP, plan: Plan, X: Array, Y: Array, offset: Array) -> Array:
+    residuals, log_jacobians = jax.vmap(lambda y: gaussian_problem(gp, X, y, offset)[1:], 1, 1)(Y)
+    prior = gaussian_problem(gp, X, Y[:, 0], offset)[0]
+    return plan.log_densities(prior, residuals) + log_jacobians.sum(axis=0)
+
+
+@eqx.filter_jit
+def _laplace(
+    gp: GP, plan: Plan, X: Array, y: Array, offset: Array, guess: Array | None, max_steps: int
+) -> Laplace:
+    return latent_problem(gp, plan, X, y, offset).approximate(guess, max_steps)
+
+
+@eqx.filter_jit
+def _condition(
+    gp: GP, plan: Plan, X: Array, y: Array, offset: Array, coefficients: Coefficients | None
+) -> tuple[Posterior, Array]:
+    prior, residual, found = equivalent_problem(gp, plan, X, y, offset)
+    columns = residual[:, None]
+    if coefficients is not None:
+        columns = jnp.hstack([columns, coefficients.at_training_sites(X)])
+    return Posterior(gp, plan.condition(prior, columns), X, offset, coefficients), found
+
+
+@eqx.filter_jit
+def _colour(gp: GP, plan: Plan, X: Array, white: Array) -> Array:
+    return gp.mean.vector(X) + plan.colour(gp.kernel, X, white[:, None])[:, 0]
 
 
 @eqx.filter_jit
@@ -152,10 +296,16 @@ def _checked(gp: GP, plan: Plan, X: Any, y: Any, offset: Any) -> tuple[Any, ...]
     X = checked_sites(gp, plan, X)
     y, offset = as_response(y, len(X)), as_per_row(offset, len(X), "offset")
     dtype = checked_dtype(plan, X, y)
+    check_response(gp, X, y)
+    return cast(gp, dtype), plan, *(jnp.asarray(array, dtype) for array in (X, y, offset))
+
+
+def check_response(gp: GP, X: Any, y: Any) -> None:
+    """Raise if the model could not have given these observations."""
     gp.likelihood.check_rows(len(X))
     gp.likelihood.check_response(y)
-    check_repeats(X, y, gp.likelihood.variance)
-    return cast(gp, dtype), plan, *(jnp.asarray(array, dtype) for array in (X, y, offset))
+    if isinstance(gp.likelihood, Gaussian) and not is_traced((gp.likelihood, X, y)):
+        check_repeats(X, y, jax.device_get(gp.likelihood).noise(np.asarray(X)))
 
 
 def checked_sites(gp: GP, plan: Plan, X: Any) -> Any:

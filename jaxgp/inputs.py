@@ -1,6 +1,7 @@
 """Turning callers' data into checked arrays. Traced arrays have only their shapes checked."""
 
 import datetime
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -43,21 +44,22 @@ def as_points(
     return points
 
 
-def as_response(y: Any, rows: int, allow_missing: bool = False) -> Any:
+def as_response(y: Any, rows: int, allow_missing: bool = False, name: str = "y") -> Any:
     """A finite (rows,) array, or one with NaN for missing values if they are allowed."""
-    response = _as_numbers(y, "y")
+    response = _as_numbers(y, name)
     if response.ndim == 2 and response.shape[1] == 1:
         response = response[:, 0]
     if response.shape != (rows,):
         raise ValueError(
-            f"X has {rows} rows, so y must have shape ({rows},), but it has shape {response.shape}."
+            f"X has {rows} rows, so {name} must have shape ({rows},), "
+            f"but it has shape {response.shape}."
         )
     if not is_traced(response):
         values = np.asarray(response)
         bad = np.flatnonzero(np.isinf(values) if allow_missing else ~np.isfinite(values))
         if len(bad):
             advice = " Delete the row, as `jg.fit` does." if np.isnan(values[bad[0]]) else ""
-            raise ValueError(f"y is {values[bad[0]]} in row {bad[0]}.{advice}")
+            raise ValueError(f"{name} is {values[bad[0]]} in row {bad[0]}.{advice}")
     return response
 
 
@@ -85,6 +87,18 @@ def check_repeats(X: Any, y: Any, noise: Any, row_numbers: NDArray | None = None
             f"Rows {a} and {b} are at the same site with no noise, but y is {y[pair].tolist()}. "
             "Allow some noise, or average them."
         )
+
+
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    """Raise unless the value is one of the names."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    """Raise unless the value is a whole number of at least `least`."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def working_dtype(*arrays: Any) -> np.dtype:

@@ -15,6 +15,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp.curves import integral, interpolate, read_curves, time_within
+from jaxgp.outputs import for_output, value_or_slope
 from jaxgp.parameters import Component, Parameter, function, known, real
 
 
@@ -162,6 +163,54 @@ class Function(Mean):
 
     def __call__(self, x: Array) -> Array:
         return jnp.squeeze(self.function(jnp.atleast_1d(jnp.asarray(x))))
+
+
+class ByOutput(Mean):
+    """m(x) = values[output], where the last input numbers the output.
+
+    Example:
+        >>> from jaxgp import means
+        >>> float(means.ByOutput([2.0, 5.0])([0.3, 1.0]))
+        5.0
+    """
+
+    linear: ClassVar[bool] = True
+    values: Parameter = real()
+
+    def __check_init__(self) -> None:
+        if np.ndim(self.values) != 1:
+            raise ValueError(f"Give a list of values, one per output, not {self.values}.")
+
+    def __call__(self, x: Array) -> Array:
+        return for_output(self.values, jnp.asarray(x)[None])[0]
+
+    def domain(self) -> str:
+        return f"an output from 0 to {len(self.values) - 1} in the last column"
+
+
+class WithDerivatives(Mean):
+    """A mean where the last input is 0, and its derivative along input k where that is k + 1.
+
+    It goes with `kernels.WithDerivatives`.
+
+    Example:
+        >>> from jaxgp import means
+        >>> line = means.WithDerivatives(means.Linear(weights=2.0, intercept=1.0))
+        >>> float(line([3.0, 0.0])), float(line([3.0, 1.0]))
+        (7.0, 2.0)
+    """
+
+    mean: Mean
+
+    @property
+    def linear(self) -> bool:  # type: ignore[override]
+        return self.mean.linear
+
+    def __call__(self, x: Array) -> Array:
+        return value_or_slope(self.mean, jnp.asarray(x) * 1.0)
+
+    def for_sites(self, X: NDArray) -> Self:
+        return self.replace(mean=self.mean.for_sites(X[:, :-1]))
 
 
 class Ito(Mean):

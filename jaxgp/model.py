@@ -4,10 +4,11 @@ from typing import Any
 
 import equinox as eqx
 
+from jaxgp import means
 from jaxgp.gaussian import Gaussian as Normal
 from jaxgp.inputs import as_points
-from jaxgp.kernels import Kernel
-from jaxgp.likelihoods import Gaussian
+from jaxgp.kernels import Kernel, WithDerivatives
+from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.means import Function, Mean, Zero
 from jaxgp.parameters import Component, cast
 
@@ -30,12 +31,25 @@ class GP(Component):
 
     kernel: Kernel
     mean: Mean = eqx.field(default_factory=Zero, converter=_as_mean)
-    likelihood: Gaussian = eqx.field(default_factory=Gaussian)
+    likelihood: Likelihood = eqx.field(default_factory=Gaussian)
 
     def __check_init__(self) -> None:
-        for name, kind in (("kernel", Kernel), ("mean", Mean), ("likelihood", Gaussian)):
+        for name, kind in (("kernel", Kernel), ("mean", Mean), ("likelihood", Likelihood)):
             if not isinstance(value := getattr(self, name), kind):
                 raise TypeError(f"GP.{name} must be a {kind.__name__} instance, but is {value!r}.")
+        if any(isinstance(part, WithDerivatives) for part in self.kernel.components()) and (
+            isinstance(self.mean, means.Constant | means.Linear | means.Polynomial)
+        ):
+            raise ValueError(
+                "The kernel observes derivatives, so the mean must be differentiated too. "
+                f"Write means.WithDerivatives(means.{type(self.mean).__name__}())."
+            )
+
+    def gaussian_likelihood(self, purpose: str) -> Gaussian:
+        """The likelihood, for a purpose that only a Gaussian one serves."""
+        if not isinstance(self.likelihood, Gaussian):
+            raise TypeError(f"{purpose} needs a Gaussian likelihood, not {self.likelihood}.")
+        return self.likelihood
 
     def at(self, X: Any) -> Normal:
         """The prior N(m(X), k(X, X)) of the latent function at n points, as a dense Gaussian.
@@ -53,5 +67,7 @@ class GP(Component):
 
     def check_sites(self, X: Any, name: str = "X") -> None:
         """Raise if a row of the (n, d) array is outside the domain of the kernel or the mean."""
-        self.kernel.check_domain(X, self.kernel.diagonal, name)
+        self.kernel.check_sites(X, name)
+        if isinstance(self.likelihood, Gaussian):
+            self.likelihood.check_domain(X, self.likelihood.noise, name)
         self.mean.check_domain(X, lambda X: self.mean.vector(cast(X * 1.0, float)), name)

@@ -1,8 +1,8 @@
 """A Gaussian process given data."""
 
-import operator
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,20 +10,50 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp import likelihoods
+from jaxgp.buckets import bucket, pad_rows
 from jaxgp.gaussian import Gaussian
 from jaxgp.gaussian.value import as_array
-from jaxgp.inputs import as_per_row, as_points
+from jaxgp.inputs import as_per_row, as_points, check_count
 from jaxgp.linalg.semidefinite import matmul
 from jaxgp.means import Mean
 from jaxgp.model import GP
-from jaxgp.parameters import is_traced
+from jaxgp.parameters import Rebuild, is_traced
 from jaxgp.prediction import Prediction
 from jaxgp.solvers import Conditioned, Target
 
-_SMALLEST_BATCH = 64
-_COARSEST_PADDING = 2**12  # smaller batches are padded to a power of two
-_LARGEST_BATCH = 2**18
+_SMALLEST_BATCH, _COARSEST_PADDING, _LARGEST_BATCH = 64, 2**12, 2**18
+
+
+class Planned(NamedTuple):
+    """New points with their neighbours, from `Posterior.plan`. It stands in for `X_new`."""
+
+    X: Array
+    preparation: Any
+
+
+class Offset(NamedTuple):
+    """A term that is known only as well as some coefficients are."""
+
+    value: Any  # (k,)
+    loadings: Any  # (k, p) on their independent, standard errors
+
+
+class Coefficients(eqx.Module):
+    """How the errors of p estimated coefficients, made independent, move the trend."""
+
+    rebuild: Rebuild  # from the mean's own coefficients to a mean
+    root: Any  # (own, p) their loadings
+    covariates: Any  # (n, p) the covariates' loadings at the training sites
+
+    def in_mean(self, X: Array, target: Target) -> Array:
+        """The (k, p) loadings of the target's prior mean."""
+        zero = jnp.zeros(len(self.root), X.dtype)
+        design = jax.jacfwd(lambda own: target.prior_mean(self.rebuild(own), X))(zero)
+        return matmul(design, self.root)
+
+    def at_training_sites(self, X: Array) -> Array:
+        """The (n, p) loadings of the whole trend."""
+        return self.in_mean(X, Target()) + self.covariates
 
 
 class Posterior(eqx.Module):
@@ -34,9 +64,10 @@ class Posterior(eqx.Module):
     """
 
     gp: GP
-    conditioned: Conditioned
+    conditioned: Conditioned  # on the residuals, then on the coefficients' loadings
     X: Array
     offset: Array  # at the training sites
+    coefficients: Coefficients | None = None
 
     def predict(
         self,
@@ -44,8 +75,8 @@ class Posterior(eqx.Module):
         *,
         component: Any = None,
         derivative: int | None = None,
-        noise: Any = None,
         offset: Any = 0.0,
+        **known: Any,
     ) -> Prediction:
         """The mean and variance of the latent function at each new point.
 
@@ -53,112 +84,145 @@ class Posterior(eqx.Module):
             X_new: The points.
             component: Predict only this term of a sum kernel, or these terms, without the mean.
             derivative: Predict the slope along this input.
-            noise: The noise variance of new observations, one number or one per point,
-                for `.observed`. The default is the model's, unless that is per row.
             offset: As above.
+            **known: For `.observed`, the `noise` variance, `exposure` or `trials` of new
+                observations: one number, or one per point. The default is the model's, unless
+                that is given by row.
         """
-        X_new = self._points(X_new)
-        target = Target.checked(self.gp.kernel, X_new.shape[1], component, derivative)
-        likelihood, whole = self.gp.likelihood, target == Target()
-        if noise is not None:
-            noise = likelihoods.Gaussian(noise).noise(len(X_new)).astype(self.X.dtype)
-        elif whole and not likelihood.per_row:
-            noise = likelihood.variance
-        offset, (mean, variance) = self._offset(offset, X_new), self._marginals(X_new, target)
-        mean, variance = jax.device_put((offset + mean, variance))
-        return Prediction(mean, variance, noise, self._transform() if whole else None)
+        posterior, points = self._at(X_new)
+        target = Target.checked(self.gp.kernel, points.shape[1], component, derivative)
+
+        def marginals(batch: Any) -> tuple[Array, ...]:
+            return self._with_trend(target, batch, *posterior.conditioned.marginals(batch, target))
+
+        whole = is_traced(points) or isinstance(X_new, Planned)
+        moments = marginals(points) if whole else in_batches(marginals, points, len(self.X))
+        likelihood = self.gp.likelihood if target == Target() else None
+        return Prediction.of(*self._with_offset(offset, *moments), likelihood, points, known)
 
     def at_sites(self) -> Prediction:
         """The latent function at the training sites, from the solver's own posterior there."""
-        moments, noise = self.conditioned.at_sites(), self.gp.likelihood.noise(len(self.X))
+        moments = self.conditioned.at_sites()
+        offset = Offset(self.offset, self.coefficients.covariates if self.coefficients else 0.0)
+        known = self.gp.likelihood.by_row()
         if moments is None:
-            return self.predict(self.X, noise=noise, offset=self.offset)
-        mean, variance = _add_mean(self.gp.mean, Target(), self.X, *moments)
-        return Prediction(mean + self.offset, variance, noise, self._transform())
+            return self.predict(self.X, offset=offset, **known)
+        moments = self._with_offset(offset, *self._with_trend(Target(), self.X, *moments))
+        return Prediction.of(*moments, self.gp.likelihood, self.X, known)
+
+    def plan(self, X_new: Any) -> Planned:
+        """Find the new points' neighbours, once. Predictions there then need nothing of the host.
+
+        The result serves any posterior from the same training plan.
+        """
+        X_new = self._at(X_new)[1]
+        return Planned(jnp.asarray(X_new), self.conditioned.plan(X_new) if len(X_new) else None)
 
     def combination(self, X_new: Any, weights: Any, *, offset: Any = 0.0) -> Gaussian:
         """The distribution of weights @ f(X_new), such as an area average.
 
         `weights` has shape (k,) for one combination, or (r, k) for r with their covariance.
         """
-        X_new = jnp.asarray(self._points(X_new))
+        posterior, X_new = self._at(X_new)
         weights = as_array(weights, "weights", (len(X_new),), (None, len(X_new)))
         matrix = jnp.atleast_2d(weights).astype(X_new.dtype)
         if not len(X_new):
             return Gaussian(matrix.sum(axis=1), 0.0)
-        means, covariance = self.conditioned.combinations(X_new, matrix)
-        centre = self.gp.mean.vector(X_new) + self._offset(offset, X_new) + means[:, 0]
-        return Gaussian.derived(matmul(matrix, centre), covariance)
+        kriged, covariance = posterior.conditioned.combinations(jnp.asarray(X_new), matrix)
+        centre, loadings = self._trend_error(X_new, offset, kriged)
+        loadings = matmul(matrix, loadings)
+        return Gaussian.derived(matmul(matrix, centre), covariance + matmul(loadings, loadings.T))
 
     def sample(self, key: Array, X_new: Any, count: int = 1, *, offset: Any = 0.0) -> Array:
         """Joint draws of the latent function, of shape (count, k)."""
-        X_new = jnp.asarray(self._points(X_new))
-        if not len(X_new) * checked_count(count):
+        if self.coefficients is not None and not isinstance(X_new, Planned):
+            X_new = self.plan(X_new)  # one search serves both the draws and the kriged trend
+        posterior, X_new = self._at(X_new)
+        check_count("The number of draws", count, 0)
+        if not len(X_new) * count:
             return jnp.zeros((count, len(X_new)), X_new.dtype)
-        centre = self.gp.mean.vector(X_new) + self._offset(offset, X_new)
-        return centre[None] + self.conditioned.draws(key, X_new, count)
+        X_new, kriged = jnp.asarray(X_new), jnp.zeros((len(X_new), 1), X_new.dtype)
+        if self.coefficients is not None:
+            kriged = posterior.conditioned.marginals(X_new, Target())[0].at[:, 0].set(0)
+        centre, loadings = self._trend_error(X_new, offset, kriged)
+        errors = jax.random.normal(
+            jax.random.fold_in(key, 2**20), (count, loadings.shape[1]), X_new.dtype
+        )
+        return (
+            centre[None]
+            + matmul(errors, loadings.T)
+            + posterior.conditioned.draws(key, X_new, count)
+        )
 
     def joint(self, X_new: Any, *, offset: Any = 0.0) -> Gaussian:
         """The latent function at the new points, with their full (k, k) covariance."""
-        X_new = jnp.asarray(self._points(X_new))
-        return self.as_gp().at(X_new) + self._offset(offset, X_new)
+        X_new = jnp.asarray(self._at(X_new)[1])
+        covariance = self.conditioned.as_functions()[1].matrix(X_new)
+        kriged = self.conditioned.marginals(X_new, Target())[0]
+        centre, loadings = self._trend_error(X_new, offset, kriged)
+        return Gaussian.derived(centre, covariance + matmul(loadings, loadings.T))
 
     def as_gp(self) -> GP:
         """The posterior as a prior of its own, to be drawn from or given more data."""
         mean, kernel = self.conditioned.as_functions()
-        likelihood = self.gp.likelihood
-        if likelihood.per_row:
-            likelihood = likelihood.replace(variance=likelihood.variance.mean())
-        return GP(kernel, _Updated(self.gp.mean, mean), likelihood)
+        return GP(kernel, _Updated(self.gp.mean, mean), self.gp.likelihood.map_rows(jnp.mean))
 
-    def _transform(self) -> likelihoods.Gaussian | None:
-        return None if type(self.gp.likelihood) is likelihoods.Gaussian else self.gp.likelihood
-
-    def _points(self, X_new: Any) -> Any:
+    def _at(self, X_new: Any) -> tuple["Posterior", Any]:
+        """The posterior that is to answer for some new points, and their checked array."""
+        posterior = self
+        if isinstance(X_new, Planned):
+            conditioned, X_new = self.conditioned.planned(X_new.preparation), X_new.X
+            posterior = dataclasses.replace(self, conditioned=conditioned)
         X_new = as_points(X_new, "X_new", self.X.shape[1])
         self.gp.check_sites(X_new, "X_new")
-        return X_new.astype(self.X.dtype)
+        return posterior, X_new.astype(self.X.dtype)
 
-    def _offset(self, offset: Any, X_new: Any) -> Any:
-        return as_per_row(offset, len(X_new), "offset").astype(self.X.dtype)
+    def _with_trend(self, target: Target, X: Any, kriged: Array, variance: Array) -> Any:
+        return _with_trend(self.gp.mean, self.coefficients, target, X, kriged, variance)
 
-    def _marginals(self, X_new: Any, target: Target) -> tuple[Any, Any]:
-        def marginals(batch: Any) -> tuple[Array, Array]:
-            return _add_mean(
-                self.gp.mean, target, batch, *self.conditioned.marginals(batch, target)
-            )
+    def _offset(self, offset: Any, rows: int) -> Offset:
+        value, loadings = offset if isinstance(offset, Offset) else (offset, 0.0)
+        return Offset(as_per_row(value, rows, "offset").astype(self.X.dtype), loadings)
 
-        return marginals(X_new) if is_traced(X_new) else in_batches(marginals, X_new, len(self.X))
+    def _with_offset(self, offset: Any, mean: Any, variance: Any, loadings: Any) -> tuple[Any, Any]:
+        value, more = self._offset(offset, len(mean))
+        return jax.device_put((mean + value, variance + ((loadings + more) ** 2).sum(axis=1)))
+
+    def _trend_error(self, X_new: Any, offset: Any, kriged: Array) -> tuple[Array, Array]:
+        """The (k,) means, and the (k, p) loadings of their errors on those of the coefficients."""
+        mean, _, loadings = self._with_trend(Target(), X_new, kriged, kriged[:, 0])
+        value, more = self._offset(offset, len(X_new))
+        return mean + value, loadings + more
 
 
 def in_batches(function: Callable[[Any], tuple[Any, ...]], X_new: Any, training_rows: int) -> Any:
     """Apply a function of points in batches, which bound the memory and seldom recompile it."""
     batches = -(-len(X_new) // max(_LARGEST_BATCH, training_rows // 8)) or 1
     size = max(_SMALLEST_BATCH, -(-len(X_new) // batches))
-    grain = min(
-        1 << (size - 1).bit_length(), max(_COARSEST_PADDING, 1 << max(0, size.bit_length() - 4))
-    )
-    size = -(-size // grain) * grain
-    padded = np.pad(
-        X_new, ((0, batches * size - len(X_new)), (0, 0)), mode="edge" if len(X_new) else "constant"
-    )
+    size = bucket(size, _SMALLEST_BATCH) if size <= _COARSEST_PADDING else _rounded_up(size)
+    padded = pad_rows(X_new, batches * size)
     results = list(map(function, np.split(padded, batches)))
     xp = jnp if is_traced(results) else np
     return [xp.concatenate(parts)[: len(X_new)] for parts in zip(*results, strict=True)]
 
 
-def checked_count(count: int) -> int:
-    """A number of draws."""
-    if operator.index(count) < 0:
-        raise ValueError(f"The number of draws must not be negative, but is {count}.")
-    return count
+def _rounded_up(size: int) -> int:
+    grain = max(_COARSEST_PADDING, 1 << (size.bit_length() - 4))
+    return -(-size // grain) * grain
 
 
 @eqx.filter_jit
-def _add_mean(
-    prior: Mean, target: Target, X: Array, mean: Array, variance: Array
-) -> tuple[Array, Array]:
-    return mean[:, 0] + target.prior_mean(prior, X), jnp.maximum(variance, 0.0)
+def _with_trend(
+    mean: Mean,
+    coefficients: Coefficients | None,
+    target: Target,
+    X: Array,
+    kriged: Array,
+    variance: Array,
+) -> tuple[Array, Array, Array]:
+    """Means, variances, and what kriging leaves of the mean's loadings on the coefficients."""
+    loadings = (coefficients.in_mean(X, target) if coefficients else 0.0) - kriged[:, 1:]
+    return kriged[:, 0] + target.prior_mean(mean, X), jnp.maximum(variance, 0.0), loadings
 
 
 class _Updated(Mean):

@@ -1,11 +1,21 @@
 """The records that predictions return."""
 
+import dataclasses
+import functools
+import math
 import statistics
 from typing import Any
 
 import equinox as eqx
+import jax
+import numpy as np
+from numpy.typing import NDArray
 
-from jaxgp.likelihoods import Gaussian
+from jaxgp.inputs import as_per_row
+from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.parameters import is_traced
+
+_LEVELS = 40
 
 
 class Prediction(eqx.Module):
@@ -14,7 +24,7 @@ class Prediction(eqx.Module):
     Attributes:
         mean: Shape (k,).
         variance: Shape (k,), never negative.
-        noise: The variance that a new observation adds, or None if that is not defined.
+        noise: The variance that Gaussian noise adds, or None if new observations are not defined.
         likelihood: What turns latent values into observations.
 
     Example:
@@ -28,7 +38,30 @@ class Prediction(eqx.Module):
     mean: Any
     variance: Any
     noise: Any = None
-    likelihood: Gaussian | None = None
+    likelihood: Likelihood | None = None
+
+    @staticmethod
+    def of(
+        mean: Any, variance: Any, likelihood: Likelihood | None, X: Any, known: dict[str, Any]
+    ) -> "Prediction":
+        """The record for points X, given what is known there of the likelihood's fields by row."""
+        known = {k: v for k, v in known.items() if v is not None}
+        known = {
+            "variance" if k == "noise" else k: as_per_row(v, len(X), k) for k, v in known.items()
+        }
+        if likelihood is None or isinstance(likelihood, Gaussian):
+            noise = Gaussian(known.pop("variance")).noise(X) if "variance" in known else None
+            if noise is None and likelihood is not None and not likelihood.by_row():
+                noise = likelihood.noise(X) if np.ndim(likelihood.variance) else likelihood.variance
+            _refuse(known, "noise")
+            transformed = (
+                likelihood is not None and type(likelihood).inverse is not Gaussian.inverse
+            )
+            noise = noise if noise is None else noise.astype(mean.dtype)
+            return Prediction(mean, variance, noise, likelihood if transformed else None)
+        _refuse(known.keys() - set(likelihood.row_fields()), ", ".join(likelihood.row_fields()))
+        noise = None if likelihood.by_row().keys() - known.keys() else 0.0
+        return Prediction(mean, variance, noise, likelihood.checked_copy(**known))
 
     @property
     def std(self) -> Any:
@@ -44,6 +77,18 @@ class Prediction(eqx.Module):
         """The (k,) values that are not exceeded with this probability."""
         return self.mean + statistics.NormalDist().inv_cdf(probability) * self.std
 
+    def log_density(self, y: NDArray) -> NDArray:
+        """The (k,) log densities of these values."""
+        return -0.5 * ((y - self.mean) ** 2 / self.variance + np.log(2 * math.pi * self.variance))
+
+    def crps(self, y: NDArray) -> NDArray:
+        """The continuous ranked probability score of each value; lower is better."""
+        from scipy.special import erf
+
+        error, std = np.asarray(y - self.mean), np.maximum(self.std, 1e-150)
+        z = error / std / math.sqrt(2)
+        return error * erf(z) + std * (math.sqrt(2) * np.exp(-(z**2)) - 1) / math.sqrt(math.pi)
+
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The (low, high) ends of the central interval with this probability."""
         if not 0 < level < 1:
@@ -52,7 +97,7 @@ class Prediction(eqx.Module):
 
     @property
     def response(self) -> "Prediction":
-        """The same record in the units of y, without noise. It differs if y was transformed."""
+        """The same record in the units of y, without noise: a rate, a probability or a mean."""
         return self._in_units_of_y(self.variance)
 
     @property
@@ -60,9 +105,12 @@ class Prediction(eqx.Module):
         """The same record for a new noisy observation, in the units of y."""
         if self.noise is None:
             raise ValueError(
-                "The model does not say how noisy such an observation is: the noise is per row, "
-                "or this is a component or a derivative. Give it as predict(X_new, noise=...)."
+                "The model does not describe such an observation: its noise, exposure or trials "
+                "are given by row, or this is a component or a derivative. Give them as "
+                "predict(X_new, noise=...), exposure=... or trials=...."
             )
+        if not isinstance(self.likelihood, Gaussian | None):
+            return Mixture.around(self)
         return self._in_units_of_y(self.variance + self.noise)
 
     def _in_units_of_y(self, variance: Any) -> "Prediction":
@@ -82,5 +130,95 @@ class BackTransformed(Prediction):
         assert self.likelihood is not None
         return self.likelihood.inverse(self.latent.quantile(probability))
 
+    def log_density(self, y: NDArray) -> NDArray:
+        if not isinstance(self.likelihood, Gaussian):
+            raise ValueError("Observations are scored against `.observed`, not `.response`.")
+        z, log_jacobians = self.likelihood.transform(y)
+        return self.latent.log_density(z) + log_jacobians
+
+    def crps(self, y: NDArray) -> Any:
+        # It is twice the pinball loss of the quantiles, averaged over their levels.
+        levels = (np.arange(_LEVELS) + 0.5) / _LEVELS
+        errors = ((level, y - self.quantile(level)) for level in levels)
+        return 2 * sum((level - (error < 0)) * error for level, error in errors) / _LEVELS
+
+    @property
+    def observed(self) -> Prediction:
+        return self
+
     def _in_units_of_y(self, variance: Any) -> Prediction:
         return self
+
+
+class Mixture(BackTransformed):
+    """A new observation: the likelihood's distribution, averaged over the latent value.
+
+    It is computed on the host.
+    """
+
+    @classmethod
+    def around(cls, latent: Prediction) -> "Mixture":
+        """From a prediction of the latent function."""
+        if is_traced(latent):
+            raise TypeError("Under jit or grad, use `.response` here rather than `.observed`.")
+        latent = jax.tree.map(lambda leaf: np.asarray(leaf, float), latent)
+        draft = cls(latent.mean, latent.variance, likelihood=latent.likelihood, latent=latent)
+        parts = [(weight, *given.stats()) for weight, given in draft._parts()]
+        mean = sum(weight * own for weight, own, _ in parts)
+        variance = sum(weight * (spread + (own - mean) ** 2) for weight, own, spread in parts)
+        return dataclasses.replace(draft, mean=mean, variance=variance)
+
+    def cdf(self, y: NDArray) -> Any:
+        """The (k,) probabilities of at most these values."""
+        return sum(weight * given.cdf(y) for weight, given in self._parts())
+
+    def quantile(self, probability: float) -> Any:
+        parts = self._parts()
+        # One part or another holds the quantile's share of the tail on each side.
+        reach = abs(statistics.NormalDist().inv_cdf(min(probability, 1 - probability) / 2))
+        low = self._given(-reach).ppf(probability / 2)
+        high = self._given(reach).ppf((1 + probability) / 2)
+        whole = hasattr(parts[0][1].dist, "pmf")
+        low, precision = low - whole, 1 if whole else 1e-6 * (high - low)
+        while np.any(high - low > precision):
+            middle = np.ceil((low + high) / 2) if whole else (low + high) / 2
+            enough = sum(weight * given.cdf(middle) for weight, given in parts) >= probability
+            low, high = np.where(enough, low, middle), np.where(enough, middle, high)
+        return high
+
+    def log_density(self, y: NDArray) -> NDArray:
+        return functools.reduce(
+            np.logaddexp,
+            (
+                math.log(weight) + (given.logpmf if hasattr(given.dist, "pmf") else given.logpdf)(y)
+                for weight, given in self._parts()
+            ),
+        )
+
+    def crps(self, y: NDArray) -> NDArray:
+        if np.all(self._given(0.0).support()[1] == 1):
+            return (y - self.mean) ** 2
+        return super().crps(y)
+
+    def _given(self, z: float) -> Any:
+        assert self.likelihood is not None
+        return self.likelihood.distribution(self.latent.mean + z * self.latent.std)
+
+    def _parts(self) -> list[tuple[float, Any]]:
+        """Weights and distributions, on a grid of latent values fine enough for them to overlap."""
+        below, middle, above = self._given(-0.5), self._given(0.0), self._given(0.5)
+        widths = np.fmax(
+            np.nan_to_num(middle.std(), posinf=0), np.ptp(middle.interval(0.5), axis=0)
+        )
+        ratios = np.nan_to_num(abs(above.mean() - below.mean()) / np.maximum(widths, 1e-300))
+        step = np.clip(1 / np.max(ratios, initial=1), 0.06, 0.6)
+        nodes = step * np.arange(-(6 // step), 6 // step + 1)
+        weights = np.exp(-(nodes**2) / 2)
+        return [(w, self._given(z)) for w, z in zip(weights / weights.sum(), nodes, strict=True)]
+
+
+def _refuse(names: Any, accepted: str) -> None:
+    if names:
+        raise TypeError(
+            f"predict got {', '.join(names)}, but this likelihood takes {accepted or 'nothing'}."
+        )

@@ -28,6 +28,7 @@ def test_page(page, tmp_path):
     run("-c", "\n".join(PYTHON_BLOCK.findall(page.read_text())), folder=tmp_path)
 
 
+@pytest.mark.notebook
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
 def test_notebook(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)

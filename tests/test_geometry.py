@@ -2,7 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxgp.geometry import build_tree, maxmin_order, nearest, nearest_earlier
+from jaxgp.geometry import build_tree, maxmin_order, nearest
+from jaxgp.geometry.metrics import Distance, nearest_earlier
+from jaxgp.geometry.similarity import Similarity
 
 
 @st.composite
@@ -40,7 +42,7 @@ def test_maxmin_equals_brute_force(X):
 def test_earlier_neighbours_equal_brute_force(X, count, shuffled):
     tree = build_tree(X)
     order = np.random.default_rng(0).permutation(len(X)) if shuffled else maxmin_order(tree)
-    found = nearest_earlier(tree, order, count)[np.argsort(tree.rows)]
+    found = nearest_earlier(Distance(X), np.arange(len(X)), order, count)
     distances = squared_distances(X, X)
     for position, row in enumerate(order):
         earlier = order[:position]
@@ -54,3 +56,17 @@ def test_nearest_equals_brute_force(X, count):
     count = min(count, len(X))
     expected = np.argsort(squared_distances(queries, X), axis=1, kind="stable")[:, :count]
     np.testing.assert_array_equal(nearest(build_tree(X), queries, count), expected)
+
+
+@given(clouds(), st.integers(1, 12))
+def test_a_search_by_similarity_gives_distinct_earlier_and_mostly_nearest_neighbours(X, count):
+    distances, rows = squared_distances(X, X), np.arange(len(X))
+    metric = Similarity(X, lambda a, b: -distances[a, b])
+    order = metric.order(rows)
+    found, hits = nearest_earlier(metric, rows, order, count), [True]
+    assert sorted(order) == rows.tolist()
+    for position, row in enumerate(order[1:], 1):
+        own = found[row][found[row] >= 0]
+        assert len(set(own) & set(order[:position])) == len(own) == min(count, position)
+        hits.extend(distances[row, own] <= np.sort(distances[row, order[:position]])[len(own) - 1])
+    assert np.mean(hits) > 0.9

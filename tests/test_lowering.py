@@ -22,6 +22,7 @@ KERNELS = [
     Matern(1.2, 0.2, 0.5),
     SquaredExponential(1.2, [0.1, 0.3]),
     Matern(1.0, 0.1) * Matern(2.0, 0.5, 2.5) + Matern(0.5, [0.3, 0.1]) + Matern(0.1, [0.1, 0.2]),
+    (2.0 * jg.kernels.Linear(0.5) + Matern(1.0, 0.4)) * Matern(1.0, [0.3, 0.2]) * Matern(0.7, 0.5),
     Matern(1.0, [0.3, 0.2]) * Cauchy(1.2, 0.2),
 ]
 

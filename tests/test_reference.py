@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxgp as jg
-from jaxgp.kernels import GeneralMatern, Matern
+from jaxgp.kernels import GeneralMatern, Matern, SpaceTime, Sphere
 from jaxgp.solvers import Target
 from jaxgp.solvers.vecchia.prediction_sets import Links
 from tests.support import assert_close, gp, reference, stored_solver
@@ -21,13 +21,17 @@ def gpgp_model(name, parameters):
     variance, noise = parameters[0], parameters[0] * parameters[-1]
     if nu := HALF_INTEGER.get(name):
         return gp(Matern(variance, parameters[1] * np.sqrt(2 * nu), nu), noise)
-    columns = {"matern_isotropic": 1, "matern_scaledim": [1, 2, 3], "matern_spacetime": [1, 1, 2]}
-    ranges, nu = parameters[np.array(columns[name])], parameters[-2]
-    return gp(GeneralMatern(variance, ranges * jnp.sqrt(2 * nu), nu), noise)
+    nu = parameters[-2]
+    lengths = parameters[1:-2] * jnp.sqrt(2 * nu)
+    kernel = GeneralMatern(variance, lengths if name == "matern_scaledim" else lengths[0], nu)
+    if name == "matern_spacetime":
+        return gp(SpaceTime(kernel, lengths[1]), noise)
+    return gp(Sphere(kernel) if name == "matern_sphere" else kernel, noise)
 
 
 @pytest.mark.parametrize(
-    "name", [*HALF_INTEGER, "matern_isotropic", "matern_scaledim", "matern_spacetime"]
+    "name",
+    [*HALF_INTEGER, "matern_isotropic", "matern_scaledim", "matern_spacetime", "matern_sphere"],
 )
 def test_gpgp(name):
     case = reference(f"gpgp_{name}")
@@ -144,3 +148,17 @@ def test_spnngp(name):
         "pred_var": prediction.variance,
     }.items():
         assert_close(actual, expected[key], 1e-8)
+
+
+@pytest.mark.parametrize("conditioning", ["sgv", "y"])
+@pytest.mark.parametrize("family", ["logistic", "poisson"])
+def test_gpvecchia_laplace(family, conditioning):
+    case = reference(f"gpvecchia_laplace_{family}_{conditioning}")
+    likelihood = jg.likelihoods.Poisson() if family == "poisson" else jg.likelihoods.Bernoulli()
+    kernel = gpvecchia_model(case["covparms"], 0.0).kernel
+    model = jg.GP(kernel, jg.means.Constant(case["prior_mean"]), likelihood)
+    solver = stored_solver(case, conditioning="sgv" if conditioning == "sgv" else "latent")
+    result = jg.laplace(model, solver.plan(case["locs"]), case["locs"], case["z"])
+    assert result.converged
+    assert_close(result.mode, case["outputs"]["mode"], 1e-7)
+    assert_close(result.log_likelihood, case["outputs"]["loglik"], 1e-8)

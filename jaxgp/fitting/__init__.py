@@ -3,5 +3,7 @@
 from jaxgp.fitting.driver import fit
 from jaxgp.fitting.optimize import Status
 from jaxgp.fitting.result import Fit
+from jaxgp.fitting.search import Interrupted
+from jaxgp.fitting.storage import load
 
-__all__ = ["Fit", "Status", "fit"]
+__all__ = ["Fit", "Interrupted", "Status", "fit", "load"]

@@ -39,6 +39,11 @@ class Data(NamedTuple):
         rows[self.kept] = values
         return rows
 
+    def subset(self, chosen: NDArray) -> "Data":
+        """The rows that an (n,) mask chooses."""
+        rows = {name: getattr(self, name)[chosen] for name in ("X", "y", "covariates")}
+        return self._replace(**rows, kept=self.spread(chosen, False))
+
     def new_rows(self, X_new: Any, covariates: Any, needed: bool) -> tuple[Any, Any]:
         """New points and their covariates, with columns in the order of the training data."""
         points = as_points(X_new, "X_new", self.X.shape[1], self.input_names)

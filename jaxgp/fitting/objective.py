@@ -1,5 +1,7 @@
-"""The profile log-likelihood as a function of an unconstrained vector."""
+"""What a fit minimises, as a function of an unconstrained vector."""
 
+import abc
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,8 +12,9 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from numpy.typing import NDArray
 
-from jaxgp.inference import fisher_information, gaussian_problem
+from jaxgp.inference import fisher_information, gaussian_problem, latent_problem
 from jaxgp.linalg.sets import LOG_TWO_PI
+from jaxgp.model import GP
 from jaxgp.parameters import Rebuild
 from jaxgp.solvers import Plan, Prior
 from jaxgp.solvers.vecchia.response import ResponsePlan
@@ -19,30 +22,106 @@ from jaxgp.solvers.vecchia.response import ResponsePlan
 _ROWS_FOR_INFORMATION = 5000
 
 
+class Details(NamedTuple):
+    """What an evaluation finds besides the loss."""
+
+    log_prior: Any
+    coefficients: Any  # of the basis
+    information: Any = None  # their precision, if they are solved for
+    mode: Any = None  # of the latent values, under the Laplace approximation
+
+
 class Point(NamedTuple):
     """One evaluation of the objective."""
 
     theta: NDArray
-    loss: float  # minus the log-likelihood; infinite where it cannot be computed
+    loss: float  # infinite where it cannot be computed
     gradient: NDArray
-    coefficients: NDArray  # of the basis, by generalised least squares
-    information: NDArray  # their precision
+    details: Details
 
 
 class Objective(eqx.Module):
-    """Minus the log-likelihood with the trend offset + basis @ β, at the best β."""
+    """Minus the log-likelihood with the trend offset + basis @ β, and minus any log prior."""
 
     rebuild: Rebuild
     plan: Plan
+    priors: dict[int, Any]  # by the place of the leaf
     X: Array
     y: Array
     offset: Array
     basis: Array  # orthonormal
-    restricted: bool  # whether β is integrated out instead (REML)
 
-    def loss(self, theta: Array) -> tuple[Array, tuple[Array, Array]]:
-        """The loss, then β and its information. Only its first derivative is meaningful."""
-        prior, residual, total = gaussian_problem(self.rebuild(theta), self.X, self.y, self.offset)
+    @abc.abstractmethod
+    def loss(self, theta: Array, guess: Array | None = None) -> tuple[Array, Details]:
+        """The loss and its details. Only its first derivative is meaningful."""
+
+    @property
+    def rows(self) -> int:
+        """The number of observations."""
+        return len(self.y)
+
+    def evaluate(self, theta: NDArray, near: Point | None = None) -> Point:
+        """The loss and its gradient, on the host. A nearby point speeds up any iteration."""
+        (loss, details), gradient = _loss_and_gradient(self, theta, self._guess(near))
+        loss, gradient = float(loss), np.asarray(gradient)
+        usable = np.isfinite(loss) and np.isfinite(gradient).all()
+        return Point(theta, loss if usable else np.inf, gradient, details)
+
+    def information(self, theta: Array) -> Array:
+        """The expected information."""
+        raise TypeError("Fisher scoring needs a Gaussian likelihood.")
+
+    def sample(self, stride: int) -> "Objective | None":
+        """An estimate from one in so many conditioning sets, if the loss is a sum over them."""
+        return None
+
+    def _guess(self, near: Point | None) -> Any:
+        return None
+
+    def _log_prior(self, model: GP) -> Array:
+        leaves = jax.tree.leaves(model)
+        terms = (getattr(p, "log_prob", p)(leaves[place]) for place, p in self.priors.items())
+        return sum(map(jnp.sum, terms), jnp.zeros(()))
+
+
+class LaplaceObjective(Objective):
+    """The evidence is not quadratic in β, so the vector ends with β, in a unit of its own."""
+
+    unit: Array = eqx.field(kw_only=True)
+
+    def loss(self, theta: Array, guess: Array | None = None) -> tuple[Array, Details]:
+        own, coefficients = jnp.split(theta, [len(self.rebuild.low)])
+        model, coefficients = self.rebuild(own), self.unit * coefficients
+        offset = self.offset + self.basis @ coefficients
+        problem = latent_problem(model, self.plan, self.X, self.y, offset)
+        if guess is not None:
+            guess = jnp.where(jnp.isnan(guess), problem.first_guess(), guess)
+        result, log_prior = problem.approximate(guess), self._log_prior(model)
+        return -result.log_likelihood - log_prior, Details(
+            log_prior, coefficients, None, result.mode
+        )
+
+    def _guess(self, near: Point | None) -> Any:
+        # NaN stands for no guess, so that one compilation serves both cases.
+        return jax.device_put(np.full(self.rows, np.nan)) if near is None else near.details.mode
+
+
+class GaussianObjective(Objective):
+    """β is solved for by generalised least squares."""
+
+    real_rows: Array = eqx.field(kw_only=True)  # any after these are padding
+    weight: Array = eqx.field(kw_only=True)  # how many sets each of the plan's stands for
+    restricted: bool = eqx.field(kw_only=True)  # whether β is integrated out instead (REML)
+
+    @property
+    def rows(self) -> int:
+        return int(self.real_rows)
+
+    def loss(self, theta: Array, guess: Array | None = None) -> tuple[Array, Details]:
+        model = self.rebuild(theta)
+        prior, residual, log_jacobians = gaussian_problem(model, self.X, self.y, self.offset)
+        log_prior, real = self._log_prior(model), jnp.arange(len(residual)) < self.real_rows
+        total = log_prior + jnp.sum(jnp.where(real, log_jacobians, 0.0))
         coefficients, information = jnp.zeros(0), jnp.zeros((0, 0))
         if self.basis.shape[1]:
             # The loss is stationary in β, so the gradient may hold β still.
@@ -53,30 +132,24 @@ class Objective(eqx.Module):
             coefficients = jnp.linalg.solve(information, gram[:-1, -1])
             residual = residual - self.basis @ coefficients
             total += self._restriction(prior, information) if self.restricted else 0.0
-        return -self.plan.log_density(prior, residual) - total, (coefficients, information)
+        total += self.weight * self.plan.log_density(prior, residual)
+        return -total, Details(log_prior, coefficients, information)
 
-    def evaluate(self, theta: NDArray) -> Point:
-        """The loss and its gradient, on the host."""
-        (loss, regression), gradient = jax.device_get(_loss_and_gradient(self, theta))
-        usable = np.isfinite(loss) and np.isfinite(gradient).all()
-        return Point(theta, float(loss) if usable else np.inf, gradient, *regression)
+    def sample(self, stride: int) -> "Objective | None":
+        if not isinstance(self.plan, ResponsePlan):
+            return None
+        plan, weight = self.plan.blanked(stride)
+        return dataclasses.replace(self, plan=plan, weight=jax.device_put(np.array(weight)))
 
     def minibatch(self, key: Array, rows: int, coefficients: Any) -> "Objective":
         """An unbiased estimate from the sets of about so many rows, with β held still."""
         assert isinstance(self.plan, ResponsePlan)
         plan = self.plan.minibatch(key, -(-rows // self.plan.targets))
-        return Objective(
-            self.rebuild,
-            plan,
-            self.X,
-            self.y,
-            self.offset + self.basis @ coefficients,
-            self.basis[:, :0],
-            False,
-        )
+        offset = self.offset + self.basis @ coefficients
+        return dataclasses.replace(self, plan=plan, offset=offset, basis=self.basis[:, :0])
 
     def information(self, theta: Array) -> Array:
-        """The expected information. It only steers, so a sample of the sets is enough."""
+        # It only steers, so a sample of the sets is enough.
         plan = self.plan
         if isinstance(plan, ResponsePlan) and len(self.y) > _ROWS_FOR_INFORMATION:
             plan = plan.thinned(len(self.y) // _ROWS_FOR_INFORMATION)
@@ -96,5 +169,5 @@ class Objective(eqx.Module):
 
 
 @eqx.filter_jit
-def _loss_and_gradient(objective: Objective, theta: Any) -> Any:
-    return jax.value_and_grad(objective.loss, has_aux=True)(theta)
+def _loss_and_gradient(objective: Objective, theta: Any, guess: Any) -> Any:
+    return jax.value_and_grad(objective.loss, has_aux=True)(theta, guess)

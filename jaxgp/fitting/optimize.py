@@ -1,19 +1,22 @@
 """The search for the optimum, and the test of whether it was found."""
 
 import enum
+import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxgp.fitting import steppers
 from jaxgp.fitting.objective import Objective, Point
+from jaxgp.fitting.options import Effort
 
 TOLERANCE = 1e-3  # in log-likelihood: estimates are within 0.05 standard errors of the optimum
 
 _DIFFERENCE_STEP = 1e-4
 _FLAT = 1e-4
+_ROUGH_GAIN = 0.01  # in the log-likelihood of a sample
 _CURVATURE_HOLDS_WITHIN = 0.01
 
 
@@ -23,6 +26,12 @@ class Status(enum.Enum):
     CONVERGED = "converged"
     MAX_STEPS = "not converged: the step limit was reached; raise max_steps"
     DEGENERATE = "not converged: the mean explains y exactly, so no variance can be estimated"
+    AT_EDGE = "not converged: every y is at the same extreme, which no finite latent level explains"
+    INTERRUPTED = "not converged: the search was interrupted; call resume() to go on"
+    NO_MODE = (
+        "not converged: just beside the best point, Newton's iteration finds no mode of the "
+        "latent values; try a rougher kernel, or conditioning='sgv'"
+    )
     STALLED = (
         "not converged: no step improved on the best point; rounding may hide the optimum "
         "(allow more noise or a rougher kernel), or the optimiser's steps are too long or noisy"
@@ -35,14 +44,17 @@ class Curvature(NamedTuple):
     theta: NDArray
     values: NDArray
     vectors: NDArray
+    complete: bool  # whether the loss was finite on every side
 
     @classmethod
     def at(cls, objective: Objective, point: Point) -> "Curvature":
         """Difference the exact gradient, which needs no further compilation."""
         nudges = _DIFFERENCE_STEP * np.eye(len(point.theta))
-        changes = [objective.evaluate(point.theta + d).gradient - point.gradient for d in nudges]
-        hessian = np.nan_to_num(np.reshape(changes, nudges.shape)) / _DIFFERENCE_STEP
-        return cls(point.theta, *np.linalg.eigh((hessian + hessian.T) / 2))
+        slopes = [objective.evaluate(point.theta + nudge, point).gradient for nudge in nudges]
+        changes = np.reshape(slopes, nudges.shape) - point.gradient
+        hessian = np.where(np.isfinite(changes), changes, 0.0) / _DIFFERENCE_STEP
+        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+        return cls(point.theta, values, vectors, bool(np.isfinite(changes).all()))
 
     @property
     def whitening(self) -> NDArray:
@@ -55,7 +67,9 @@ class Curvature(NamedTuple):
 
     def remaining_gain(self, point: Point) -> float:
         """What a Newton step would add to the log-likelihood; infinite at a saddle."""
-        if self.values.min(initial=0) < -0.1 - 1e-3 * self.values.max(initial=0):
+        if not self.complete or self.values.min(initial=0) < -0.1 - 1e-3 * self.values.max(
+            initial=0
+        ):
             return np.inf
         return float(0.5 * np.sum((point.gradient @ self.whitening) ** 2))
 
@@ -64,7 +78,7 @@ class Outcome(NamedTuple):
     """The best point of a search."""
 
     point: Point
-    curvature: Curvature
+    curvature: Curvature | None
     status: Status
     trace: list[float]  # the log-likelihood at the start, and after each step
 
@@ -72,32 +86,44 @@ class Outcome(NamedTuple):
 def minimize(
     objective: Objective,
     start: Point,
-    optimizer: object,
-    batch_size: int | None,
-    max_steps: int,
-    report: Callable[[float], None],
+    effort: Effort,
+    report: Callable[[Point], None],
+    whitening: NDArray | None = None,
 ) -> Outcome:
     """Step until the curvature confirms an optimum, the steps run out, or nothing improves."""
-    least_gain = max(1e-7, 1e-10 * len(objective.y))
-    if optimizer is None:
+    least_gain = _ROUGH_GAIN if effort.rough else max(1e-7, 1e-10 * objective.rows)
+    if effort.optimizer is None:
         stepper = steppers.lbfgs(objective, least_gain)
     else:
-        stepper = steppers.from_optax(optimizer, objective, least_gain, batch_size)
+        stepper = steppers.from_optax(effort.optimizer, objective, least_gain, effort.batch_size)
     best, trace, curvature = start, [-start.loss], None
     while True:
         before = best.loss
-        if len(start.theta) and max_steps:
-            for point in stepper(best, curvature and curvature.whitening):
+        if len(start.theta) and effort.max_steps > 0:
+            for point in stepper(best, curvature.whitening if curvature else whitening):
                 best = min(best, point, key=lambda candidate: candidate.loss)
                 trace.append(-point.loss)
-                report(-best.loss)
-                if len(trace) > max_steps:
+                report(best)
+                if len(trace) > effort.max_steps:
                     break
+        if effort.rough:
+            return Outcome(best, None, Status.MAX_STEPS, trace)
         if not curvature or np.any(np.abs(best.theta - curvature.theta) > _CURVATURE_HOLDS_WITHIN):
             curvature = Curvature.at(objective, best)
-        gain, exhausted = curvature.remaining_gain(best), len(trace) > max_steps
+        gain, exhausted = curvature.remaining_gain(best), len(trace) > effort.max_steps
         if gain < 10 * least_gain or exhausted or before - best.loss < least_gain:
-            failure = Status.MAX_STEPS if exhausted else Status.STALLED
-            return Outcome(
-                best, curvature, Status.CONVERGED if gain < TOLERANCE else failure, trace
-            )
+            status = Status.MAX_STEPS if exhausted else Status.STALLED
+            if not curvature.complete and best.details.mode is not None:
+                status = Status.NO_MODE
+            return Outcome(best, curvature, Status.CONVERGED if gain < TOLERANCE else status, trace)
+
+
+def roughly_minimize(
+    sample: Objective, start: Point, effort: Effort, report: Callable[[], Any]
+) -> Point:
+    """Get near the optimum of a sample of the sets. Its own noise makes more pointless."""
+    steps = steppers.lbfgs(sample, _ROUGH_GAIN * float(getattr(sample, "weight", 1)))(start, None)
+    for point in itertools.islice(steps, effort.max_steps):
+        start = point
+        report()
+    return start

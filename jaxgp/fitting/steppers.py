@@ -13,15 +13,13 @@ import numpy as np
 import optax
 from numpy.typing import NDArray
 
-from jaxgp.fitting.objective import Objective, Point
+from jaxgp.fitting.objective import GaussianObjective, Objective, Point
+from jaxgp.maximization import LBFGS, LONGEST_STRIDE
 
 Stepper = Callable[[Point, NDArray | None], Iterator[Point]]
 
-_LBFGS = optax.scale_by_lbfgs(memory_size=30)
-_lbfgs_init, _lbfgs_update = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)
+_lbfgs_init, _lbfgs_update = jax.jit(LBFGS.init), jax.jit(LBFGS.update)
 
-# Longer strides in log parameters land on plateaus, where gradients vanish.
-_LONGEST_STRIDE = 3.0
 _SUFFICIENT_DECREASE, _SUFFICIENT_FLATTENING = 1e-4, 0.9
 _LINE_SEARCH_TRIALS = 12
 _PATIENCE = 20
@@ -36,7 +34,8 @@ def lbfgs(objective: Objective, least_gain: float) -> Stepper:
         state, improvement = _lbfgs_init(place), np.inf
         while True:
             descent, state = _lbfgs_update(point.gradient @ basis, state, place)
-            direction = -np.asarray(descent)
+            newton = whitening is not None and improvement == np.inf
+            direction = -(point.gradient @ basis if newton else np.asarray(descent))
             promised = -0.5 * point.gradient @ basis @ direction
             if not promised > 0 or (promised < least_gain and improvement < 100 * least_gain):
                 return
@@ -53,10 +52,10 @@ def _line_search(
     objective: Objective, start: Point, direction: NDArray, least_gain: float
 ) -> tuple[float, Point]:
     """A step length that meets the weak Wolfe conditions, or failing that lowers the loss."""
-    slope, longest = start.gradient @ direction, _LONGEST_STRIDE / np.abs(direction).max()
+    slope, longest = start.gradient @ direction, LONGEST_STRIDE / np.abs(direction).max()
     length, too_long, best = min(1.0, longest), np.inf, (0.0, start)
     for _ in range(_LINE_SEARCH_TRIALS):
-        trial = objective.evaluate(start.theta + length * direction)
+        trial = objective.evaluate(start.theta + length * direction, start)
         if trial.loss < min(best[1].loss, start.loss + _SUFFICIENT_DECREASE * length * slope):
             best = length, trial
             if length == longest or trial.gradient @ direction > _SUFFICIENT_FLATTENING * slope:
@@ -77,7 +76,7 @@ def from_optax(
 
     With minibatches, a step is one pass's worth of them, followed by a full evaluation.
     """
-    transform, rows = optax.with_extra_args_support(optimizer), len(objective.y)
+    transform, rows = optax.with_extra_args_support(optimizer), objective.rows
     progress: Any = None  # a pause keeps the optimiser's state, and so its schedule
 
     def update(objective: Objective, theta: Any, loss: Any, gradient: Any, state: Any) -> Any:
@@ -98,7 +97,8 @@ def from_optax(
             return update(objective, point.theta, point.loss, point.gradient, state)
 
         def on_batch(carry: Any, key: Any) -> Any:
-            batch = objective.minibatch(key, batch_size, point.coefficients)
+            assert isinstance(objective, GaussianObjective)
+            batch = objective.minibatch(key, batch_size, point.details.coefficients)
             (loss, _), gradient = jax.value_and_grad(batch.loss, has_aux=True)(carry[0])
             return update(batch, carry[0], loss, gradient, carry[1]), None
 
@@ -113,7 +113,7 @@ def from_optax(
             theta, state = advance(
                 objective, jax.tree.map(np.asarray, point), state, np.asarray(count)
             )
-            point, count = objective.evaluate(np.asarray(theta)), count + 1
+            point, count = objective.evaluate(np.asarray(theta), point), count + 1
             progress = point, state, count
             yield point
             losses.append(point.loss)

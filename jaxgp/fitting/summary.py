@@ -1,36 +1,85 @@
-"""A fit as readable text."""
+"""A fit as readable text, and as HTML for notebooks."""
 
-from collections.abc import Iterator
+import html
+import math
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxgp.buckets import by_rows
+from jaxgp.likelihoods import Gaussian
 from jaxgp.parameters import host_float64, leaves, settings
 from jaxgp.solvers.base import noise_floor
 
 if TYPE_CHECKING:
     from jaxgp.fitting.result import Fit
 
+Table = list[tuple[str, ...]]
+
 _LONGEST_LISTED = 32
 
 
-def summarize(fit: "Fit") -> str:
-    """A header, a table of parameters, and any notes."""
-    rows, inputs = fit.data.X.shape
+def as_text(fit: "Fit") -> str:
+    """A header, the tables, and any notes."""
+    lines = [f"{name:<16}{text}" for name, text in _header(fit)]
+    tables = _tables(fit)
+    width = max(len(row[0]) for table in tables for row in table)
+    for table in tables:
+        rows = (
+            label.ljust(width) + "".join(f"  {c:>12}" for c in cells) for label, *cells in table
+        )
+        lines += ["", *rows]
+    return "\n".join([*lines, *(f"\n{note}" for note in _notes(fit))])
+
+
+def as_html(fit: "Fit") -> str:
+    """The same, in which every name stays text."""
+
+    def row(
+        cells: Iterable[str], tag: str = "td", sides: tuple[str, str] = ("left", "right")
+    ) -> str:
+        return "<tr>{}</tr>".format(
+            "".join(
+                f'<{tag} style="text-align: {sides[k > 0]}">{html.escape(cell)}</{tag}>'
+                for k, cell in enumerate(cells)
+            )
+        )
+
+    bodies = ["".join(row(pair, sides=("left", "left")) for pair in _header(fit))]
+    bodies += [row(titles, "th") + "".join(map(row, rest)) for titles, *rest in _tables(fit)]
+    notes = (f"<p>{html.escape(note)}</p>" for note in _notes(fit))
+    return "".join([*(f"<table>{body}</table>" for body in bodies), *notes])
+
+
+def _header(fit: "Fit") -> list[tuple[str, str]]:
+    (rows, inputs), likelihood = fit.data.X.shape, fit.model.likelihood
     missing = len(fit.data.kept) - rows
     header = {
         "Data": f"{_count(rows, 'row')}, {_count(inputs, 'input')}"
         + (f" ({_count(missing, 'row')} with missing y left out)" if missing else ""),
         "Kernel": str(fit.model.kernel),
+        "Likelihood": f"{likelihood}{'' if isinstance(likelihood, Gaussian) else ', by Laplace'}",
         "Solver": str(fit.solver),
         "Status": f"{fit.status.value} ({_count(len(fit.trace) - 1, 'step')})",
         "Log-likelihood": f"{fit.log_likelihood:.3f}" + (" (restricted)" if fit.reml else ""),
+        "Log prior": f"{fit.log_prior:.3f}" if fit.goal.priors else "",
+        "AIC, BIC": f"{fit.aic:.1f}, {fit.bic:.1f}",
     }
-    table = [("Parameter", "Estimate", "Std. error"), *_parameter_rows(fit)]
-    width = max(len(label) for label, _, _ in table)
-    lines = [f"{name:<16}{text}" for name, text in header.items()]
-    lines += ["", *(f"{label:<{width}}  {value:>12}  {error:>12}" for label, value, error in table)]
-    return "\n".join([*lines, *_notes(fit)])
+    return [(name, text) for name, text in header.items() if text]
+
+
+def _tables(fit: "Fit") -> list[Table]:
+    parameters: Table = [("Parameter", "Estimate", "Std. error"), *_parameter_rows(fit)]
+    coefficients: Table = [("Coefficient", "Estimate", "Std. error", "z", "p-value")]
+    errors = np.sqrt(np.diag(fit.coefficient_covariance))
+    for label, value, error in zip(
+        fit.data.covariate_labels, fit.coefficients, errors, strict=True
+    ):
+        z = value / error if error else math.nan
+        p = math.erfc(abs(z) / math.sqrt(2))
+        coefficients.append((label, f"{value:.6g}", f"{error:.3g}", f"{z:.2f}", f"{p:.2g}"))
+    return [parameters, coefficients] if len(errors) else [parameters]
 
 
 def _count(number: int, noun: str) -> str:
@@ -56,20 +105,14 @@ def _parameter_rows(fit: "Fit") -> Iterator[tuple[str, str, str]]:
     for path, value in settings(fit.model):
         if isinstance(value, int | float):
             yield path, f"{value:g}", "fixed"
-    errors = np.sqrt(np.diag(fit.coefficient_covariance))
-    for label, value, spread in zip(
-        fit.data.covariate_labels, fit.coefficients, errors, strict=True
-    ):
-        yield label, f"{value:.6g}", f"{spread:.3g}"
 
 
 def _notes(fit: "Fit") -> list[str]:
-    with host_float64():
-        variances = np.asarray(fit.model.kernel.diagonal(fit.data.X))
-    floor = noise_floor(variances, fit.plan.factor_size)
-    if np.all(np.ravel(fit.model.likelihood.variance) >= floor):
+    if not isinstance(likelihood := fit.model.likelihood, Gaussian):
         return []
-    return [
-        "",
-        f"Noise variances below {floor.max():.2g} were raised to it, for numerical stability.",
-    ]
+    with host_float64():
+        variances = by_rows(fit.model.kernel.diagonal, fit.data.X)
+    floor = noise_floor(variances, fit.plan.factor_size)
+    if np.all(likelihood.noise(fit.data.X) >= floor):
+        return []
+    return [f"Noise variances below {floor.max():.2g} were raised to it, for numerical stability."]

@@ -1,5 +1,6 @@
 """The coefficients that a fit solves for by generalised least squares."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,9 +9,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from jaxgp.buckets import by_rows
 from jaxgp.fitting.data import Data
+from jaxgp.kernels.outputs import has_outputs
 from jaxgp.model import GP
-from jaxgp.parameters import Leaf, Rebuild, cast
+from jaxgp.parameters import Leaf, Rebuild, cast, leaves
 
 _COLLINEAR = 1e-11
 
@@ -27,13 +30,16 @@ class Trend(NamedTuple):
     triangle: NDArray  # (p, p): the design is basis @ triangle
     ordinary: NDArray  # (p,) the least-squares solution in the basis
     variance: float  # of what the least-squares fit leaves, or failing that of y
+    variances_by_output: NDArray
     exact: bool  # whether it leaves nothing but rounding
 
     @classmethod
     def of(cls, model: GP, solved: list[Leaf], data: Data) -> "Trend":
         """Set up the regression for the `solved` leaves of the model."""
         rebuild = Rebuild.of(model, solved, {})
-        columns, offset = jax.device_get(_design(cast(rebuild, np.float64), data.X))
+        columns, offset = by_rows(
+            functools.partial(_design, cast(in_mean(model, solved), float)), data.X
+        )
         design = np.column_stack([columns, data.covariates])
         basis, triangle = np.linalg.qr(design)
         labels = [label for leaf in solved for label in leaf.labels()] + data.covariate_labels
@@ -43,21 +49,37 @@ class Trend(NamedTuple):
                 f"{labels[redundant[0]]} cannot be estimated: on these {len(design)} rows it is "
                 f"collinear with {', '.join(labels[: redundant[0]]) or 'zero'}."
             )
-        z = model.likelihood.transform(data.y)[0]
+        z = model.likelihood.rough_latent(data.y)
+        if z is None:  # nothing is known of the link, so start from the model's own mean
+            ordinary = triangle @ np.append(rebuild.join(model), 0 * data.covariates[0])
+            return cls(rebuild, basis, triangle, ordinary, 1.0, np.ones(1), False)
         ordinary = (z - offset) @ basis
-        variance, size = float(np.mean((z - offset - basis @ ordinary) ** 2)), float(np.mean(z**2))
-        exact = variance <= 1e-28 * size
-        return cls(rebuild, basis, triangle, ordinary, (size or 1.0) if exact else variance, exact)
+        squares, size = (z - offset - basis @ ordinary) ** 2, float(np.mean(z**2))
+        exact = bool(squares.mean() <= 1e-28 * size)
+        variance = (size or 1.0) if exact else float(squares.mean())
+        by_output = np.array([variance])
+        if has_outputs(model.kernel) and not exact:
+            outputs = np.unique(data.X[:, -1], return_inverse=True)[1]
+            by_output = np.bincount(outputs, squares) / np.bincount(outputs)
+            by_output = np.where(by_output > 1e-28 * size, by_output, variance)
+        return cls(rebuild, basis, triangle, ordinary, variance, by_output, exact)
 
-    def solution(self, step: NDArray, information: NDArray) -> tuple[NDArray, NDArray]:
-        """The coefficients and their covariance, from a solver's result in the basis."""
+    def solution(self, step: NDArray, covariance: NDArray) -> tuple[NDArray, NDArray]:
+        """The coefficients and a square root of their covariance, from those in the basis."""
         back = np.linalg.inv(self.triangle)
-        return back @ (self.ordinary + step), back @ np.linalg.solve(information, back.T)
+        values, vectors = np.linalg.eigh(covariance)
+        return back @ (self.ordinary + step), back @ vectors * np.sqrt(np.maximum(values, 0))
+
+
+def in_mean(model: GP, solved: list[Leaf]) -> Rebuild:
+    """The map from the coefficients that are solved for to the model's mean."""
+    paths = [leaf.path.removeprefix("mean.") for leaf in solved]
+    return Rebuild.of(model.mean, [leaf for leaf in leaves(model.mean) if leaf.path in paths], {})
 
 
 @eqx.filter_jit
 def _design(rebuild: Rebuild, X: Any) -> tuple[Array, Array]:
     def mean(coefficients: Array) -> Any:
-        return (rebuild(coefficients).mean.vector(X),) * 2
+        return (rebuild(coefficients).vector(X),) * 2
 
     return jax.jacfwd(mean, has_aux=True)(jax.numpy.zeros(len(rebuild.low)))

@@ -2,6 +2,6 @@
 
 from jaxgp.geometry.kdtree import KDTree, build_tree
 from jaxgp.geometry.maxmin import maxmin_order
-from jaxgp.geometry.neighbors import nearest, nearest_earlier
+from jaxgp.geometry.neighbors import nearest
 
-__all__ = ["KDTree", "build_tree", "maxmin_order", "nearest", "nearest_earlier"]
+__all__ = ["KDTree", "build_tree", "maxmin_order", "nearest"]

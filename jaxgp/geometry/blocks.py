@@ -6,9 +6,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgp.geometry.kdtree import KDTree, cut_into_cells
-from jaxgp.geometry.neighbors import nearest_ranked_below
-from jaxgp.native import compiled
+from jaxgp.geometry.kdtree import cut_into_cells
+from jaxgp.geometry.metrics import Search
+from jaxgp.geometry.neighbors import interleave
 
 _LEVEL_GROWTH = 4
 
@@ -27,37 +27,23 @@ def group_into_blocks(points: NDArray, order: NDArray, size: int) -> NDArray:
 
 
 def nearest_earlier_to_blocks(
-    tree: KDTree, points: NDArray, blocks: NDArray, count: int
+    search: Search, rows: NDArray, blocks: NDArray, count: int
 ) -> NDArray:
-    """For each block, `count` rows of earlier blocks, padded with -1.
+    """For each block, `count` members of earlier blocks, padded with -1. Both are places in `rows`.
 
     They are every member's nearest, then every member's second nearest, and so on. That
     surrounds the block, and is far more accurate than the rows nearest its centre.
     """
     size = blocks.shape[1]
-    ranks = np.empty(len(points) + 1, np.int32)
+    ranks = np.empty(len(rows) + 1, np.int32)
     ranks[blocks] = np.arange(len(blocks))[:, None]
     found, pending = np.full((len(blocks), count), -1, np.int32), np.arange(len(blocks))
     # Short lists nearly always fill a set; full ones are a second resort.
     for depth in (min(count, math.ceil(1.2 * count / math.sqrt(size))), count):
         members = np.where(blocks[pending] < 0, blocks[pending, :1], blocks[pending]).ravel()
-        lists = nearest_ranked_below(tree, ranks[tree.rows], points[members], ranks[members], depth)
-        found[pending] = _interleave(lists.reshape(len(pending), size, depth), count, len(points))
+        lists = search(ranks[:-1], rows[members], ranks[members], depth)
+        found[pending] = interleave(lists.reshape(len(pending), size, depth), count, len(rows))
         pending = np.flatnonzero(
             (found >= 0).sum(axis=1) < np.minimum(count, size * np.arange(len(blocks)))
         )
-    return found
-
-
-@compiled
-def _interleave(lists: NDArray, count: int, rows: int) -> NDArray:
-    found, taken_by = np.full((len(lists), count), -1, np.int32), np.full(rows, -1, np.int32)
-    for block in range(len(lists)):
-        held = 0
-        for rank in range(lists.shape[2]):
-            for member in range(lists.shape[1]):
-                row = lists[block, member, rank]
-                if held < count and row >= 0 and taken_by[row] != block:
-                    found[block, held], taken_by[row] = row, block
-                    held += 1
     return found

@@ -10,20 +10,27 @@ from numpy.typing import NDArray
 from jaxgp.native import compiled
 
 _ENTRIES_PER_STEP = 2**22
+_USUAL_STEPS, _MOST_STEADY_LEVELS = 1024, 4096
 
 
-def schedule(sets: NDArray, targets: int, order: NDArray) -> NDArray:
+def schedule(sets: NDArray, targets: int, order: NDArray, steady: bool = False) -> NDArray:
     """(steps, width) nodes, padded with -1, such that a node's parents are in earlier steps.
 
-    Here `order` lists conditioning sets, whose last `targets` members are the nodes.
+    Here `order` lists conditioning sets, whose last `targets` members are the nodes. If
+    `steady`, empty steps follow, so that other neighbours give the same shape.
     """
     levels = _levels(sets, targets, order)[: np.count_nonzero(sets[:, -targets:] >= 0)]
     sizes = np.bincount(levels)
-    width = max(1, min(len(levels) // len(sizes) // 2, _ENTRIES_PER_STEP // sets.shape[1] ** 2))
+    steady = steady and len(sizes) <= _MOST_STEADY_LEVELS
+    width = len(levels) // (_USUAL_STEPS if steady else 2 * len(sizes))
+    width = max(1, min(width, _ENTRIES_PER_STEP // sets.shape[1] ** 2))
     padded = -(-sizes // width) * width
     nodes = np.argsort(levels, kind="stable")
     skipped = np.cumsum(padded - sizes) - (padded - sizes)
-    steps = np.full(padded.sum(), -1, np.int32)
+    spare = _MOST_STEADY_LEVELS if width > 1 else 0
+    steps = np.full(
+        (len(levels) // width + spare) * width if steady else padded.sum(), -1, np.int32
+    )
     steps[np.arange(len(nodes)) + skipped[levels[nodes]]] = nodes
     return steps.reshape(-1, width)
 

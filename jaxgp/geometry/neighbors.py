@@ -14,17 +14,6 @@ def nearest(tree: KDTree, queries: ArrayLike, count: int) -> NDArray:
     return nearest_ranked_below(tree, tree.rows, queries, limits, count)
 
 
-def nearest_earlier(tree: KDTree, order: NDArray, count: int) -> NDArray:
-    """For each slot of the tree, the `count` nearest rows that precede it in `order`.
-
-    Rows come nearest first, ties go to the earliest, and short lists end in -1.
-    """
-    positions = np.empty_like(tree.rows)
-    positions[order] = np.arange(len(order))
-    ranks = positions[tree.rows]
-    return nearest_ranked_below(tree, ranks, np.ascontiguousarray(tree.points.T), ranks, count)
-
-
 def nearest_ranked_below(
     tree: KDTree, ranks: NDArray, queries: NDArray, limits: NDArray, count: int
 ) -> NDArray:
@@ -108,3 +97,18 @@ def _descend(
 @compiled
 def _precedes(distance: float, rank: int, other_distance: float, other_rank: int) -> bool:
     return (distance < other_distance) | ((distance == other_distance) & (rank < other_rank))
+
+
+@compiled
+def interleave(lists: NDArray, count: int, rows: int) -> NDArray:
+    """From (k, lists, depth) rows: each list's first, then each one's second, without repeats."""
+    found, taken_by = np.full((len(lists), count), -1, np.int32), np.full(rows, -1, np.int32)
+    for query in range(len(lists)):
+        held = 0
+        for rank in range(lists.shape[2]):
+            for source in range(lists.shape[1]):
+                row = lists[query, source, rank]
+                if held < count and row >= 0 and taken_by[row] != query:
+                    found[query, held], taken_by[row] = row, query
+                    held += 1
+    return found

@@ -5,9 +5,11 @@ from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.empirical import Empirical
 from jaxgp.kernels.matern import GeneralMatern, Matern, OrnsteinUhlenbeck
 from jaxgp.kernels.nonstationary import Blend, VaryingLengthscale, VaryingVariance
+from jaxgp.kernels.outputs import Coregionalized, MultiFidelity, WithDerivatives
 from jaxgp.kernels.periodic import Cosine, Periodic, RoughPeriodic
 from jaxgp.kernels.processes import BrownianBridge, Ito, Wiener
 from jaxgp.kernels.simple import Constant, Linear, Polynomial, White
+from jaxgp.kernels.spacetime import Gneiting, SpaceTime, Sphere
 from jaxgp.kernels.stationary import (
     GammaExponential,
     RationalQuadratic,
@@ -21,14 +23,17 @@ __all__ = [
     "Blend",
     "BrownianBridge",
     "Constant",
+    "Coregionalized",
     "Cosine",
     "Empirical",
     "GammaExponential",
     "GeneralMatern",
+    "Gneiting",
     "Ito",
     "Kernel",
     "Linear",
     "Matern",
+    "MultiFidelity",
     "OrnsteinUhlenbeck",
     "Periodic",
     "Polynomial",
@@ -37,6 +42,8 @@ __all__ = [
     "RoughPeriodic",
     "Scaled",
     "Select",
+    "SpaceTime",
+    "Sphere",
     "SquaredExponential",
     "Stationary",
     "Sum",
@@ -45,4 +52,5 @@ __all__ = [
     "Warped",
     "White",
     "Wiener",
+    "WithDerivatives",
 ]

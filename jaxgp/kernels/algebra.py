@@ -1,9 +1,10 @@
 """Sums, products and multiples of kernels, and kernels on chosen inputs."""
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,8 +14,10 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp.kernels.base import Kernel, as_point, embed
-from jaxgp.linalg.table import Radial
+from jaxgp.linalg.table import Radial, Terms
 from jaxgp.parameters import Parameter, leaves, positive
+
+_MOST_EXPANDED_TERMS = 8
 
 
 def as_kernels(parts: Iterable[Kernel]) -> tuple[Kernel, ...]:
@@ -75,12 +78,12 @@ class Select(Wrapper):
     def geometry(self, X: Array) -> Array | None:
         return self.kernel.geometry(self.seen_by_inner(X))
 
-    def radial_terms(self) -> tuple[Radial, ...] | None:
+    def radial_terms(self) -> Terms | None:
         def selected(term: Radial) -> Radial:
             return Radial(term.profile, lambda X: term.coordinates(self.seen_by_inner(X)))
 
         terms = self.kernel.radial_terms()
-        return terms and tuple(map(selected, terms))
+        return terms and tuple(tuple(map(selected, term)) for term in terms)
 
 
 class Scaled(Wrapper):
@@ -104,12 +107,14 @@ class Scaled(Wrapper):
     def geometry(self, X: Array) -> Array | None:
         return self.kernel.geometry(X)
 
-    def radial_terms(self) -> tuple[Radial, ...] | None:
-        def scaled(term: Radial) -> Radial:
-            return Radial(lambda s: self.variance * term.profile(s), term.features)
+    def radial_terms(self) -> Terms | None:
+        def scaled(first: Radial) -> Radial:
+            if first.profile is None:
+                return Radial(None, lambda X: jnp.sqrt(self.variance) * first.coordinates(X))
+            return Radial(lambda s: self.variance * first.profile(s), first.features)
 
         terms = self.kernel.radial_terms()
-        return terms and tuple(map(scaled, terms))
+        return terms and tuple((scaled(first), *others) for first, *others in terms)
 
     def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
         return super().at_scale(X, 1.0, reach).filled(variance=variance)
@@ -140,14 +145,13 @@ class Sum(Kernel):
     def geometry(self, X: Array) -> Array | None:
         return _finest_geometry(self.terms, X)
 
-    def radial_terms(self) -> tuple[Radial, ...] | None:
+    def radial_terms(self) -> Terms | None:
         parts = [term.radial_terms() for term in self.terms]
         if any(part is None for part in parts):
             return None
         terms = [term for part in parts for term in part or ()]
-        plain = [term for term in terms if term.features is None]
-        mapped = tuple(term for term in terms if term.features is not None)
-        return (_combined(operator.add, plain), *mapped) if plain else mapped
+        alone = _merged(operator.add, [term[0] for term in terms if len(term) == 1])
+        return *((factor,) for factor in alone), *(term for term in terms if len(term) > 1)
 
     def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
         # Equal terms would stay equal, so spread them out, longest where the user had it.
@@ -185,10 +189,11 @@ class Product(Kernel):
     def geometry(self, X: Array) -> Array | None:
         return _finest_geometry(self.factors, X)
 
-    def radial_terms(self) -> tuple[Radial, ...] | None:
-        parts = [factor.radial_terms() for factor in self.factors]
-        plain = [part[0] for part in parts if part and len(part) == 1 and not part[0].features]
-        return (_combined(operator.mul, plain),) if len(plain) == len(parts) else None
+    def radial_terms(self) -> Terms | None:
+        parts = [factor.radial_terms() or () for factor in self.factors]
+        if not 0 < math.prod(map(len, parts)) <= _MOST_EXPANDED_TERMS:
+            return None
+        return tuple(_merged(operator.mul, sum(terms, ())) for terms in itertools.product(*parts))
 
     def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
         factors = [
@@ -229,10 +234,13 @@ def side_by_side(embedded: list[tuple[Kernel, Array]]) -> tuple[tuple[Kernel, ..
     return kernels, jnp.concatenate(list(blocks.values()), axis=1)
 
 
-def _combined(combine: Callable[[Array, Array], Array], terms: Iterable[Radial]) -> Radial:
-    """Merge functions of the plain distance into one."""
-    profiles = [term.profile for term in terms]
-    return Radial(lambda s: functools.reduce(combine, (profile(s) for profile in profiles)))
+def _merged(
+    combine: Callable[[Array, Array], Array], parts: Sequence[Radial]
+) -> tuple[Radial, ...]:
+    """The parts, with all functions of the plain distance combined into one."""
+    plain = [part.profile for part in parts if part.features is None]
+    merged = Radial(lambda s: functools.reduce(combine, (profile(s) for profile in plain)))
+    return *[merged] * bool(plain), *(part for part in parts if part.features is not None)
 
 
 def _finest_geometry(parts: tuple[Kernel, ...], X: Array) -> Array | None:

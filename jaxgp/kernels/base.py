@@ -12,11 +12,9 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp.inputs import as_points, float32_problem, working_dtype
-from jaxgp.linalg.sets import map_rows
-from jaxgp.linalg.table import Radial
+from jaxgp.linalg.sets import entries_per_chunk, map_rows
+from jaxgp.linalg.table import Terms
 from jaxgp.parameters import Component, cast, is_float
-
-_PAIRS_PER_CHUNK = 2**18
 
 
 class Kernel(Component):
@@ -52,7 +50,7 @@ class Kernel(Component):
         if dtype == np.float32 and (problem := float32_problem(sides[0])):
             raise ValueError(problem)
         for side, name in zip(sides, ("X1", "X2"), strict=False):
-            self.check_domain(side, self.diagonal, name)
+            self.check_sites(side, name)
         return _matrix(cast(self, dtype), *(jnp.asarray(side, dtype) for side in sides))
 
     def diagonal(self, X: Any) -> Array:
@@ -60,6 +58,10 @@ class Kernel(Component):
         X = as_points(X)
         dtype = working_dtype(X)
         return _diagonal(cast(self, dtype), jnp.asarray(X, dtype))
+
+    def check_sites(self, X: Any, name: str = "X") -> None:
+        """Raise if a row of the (n, d) array is outside the kernel's domain."""
+        self.check_domain(X, self.diagonal, name)
 
     def embed(self, X: Array) -> tuple["Kernel", Array]:
         """A simpler kernel, and features of the (n, d) points on which it equals this one.
@@ -72,18 +74,19 @@ class Kernel(Component):
         """Coordinates of the points in which the nearest are the most correlated, if any."""
         return None
 
-    def radial_terms(self) -> tuple[Radial, ...] | None:
-        """The kernel as a sum of smooth radial functions, which a CPU evaluates faster."""
+    def radial_terms(self) -> Terms | None:
+        """The kernel as a sum of products of smooth radial functions, for a CPU's fast path."""
         return None
 
     def is_rough(self) -> bool:
         """Whether the kernel itself, whatever its parts, makes functions with no derivative."""
         return False
 
-    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+    def at_scale(self, X: NDArray, variance: Any, reach: float) -> Self:
         """A starting point for a fit: this total variance, and `reach` times the spread of X.
 
-        It sets the fields named `variance` and `lengthscale`.
+        It sets the fields named `variance` and `lengthscale`. With several outputs, there is
+        a variance for each.
         """
         spread = np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1.0)
         per_input = np.shape(getattr(self, "lengthscale", 1.0)) == spread.shape
@@ -93,7 +96,9 @@ class Kernel(Component):
     def filled(self, **values: Any) -> Self:
         """The kernel with those of the named parameters that it has filled with these values."""
         own = {name: getattr(self, name) for name in values if is_float(getattr(self, name, None))}
-        return self.replace(**{k: np.full(np.shape(own[k]), values[k], np.float64) for k in own})
+        shapes = {name: np.shape(value) for name, value in own.items()}
+        values = {k: v if np.shape(v) == shapes.get(k) else np.mean(v) for k, v in values.items()}
+        return self.replace(**{k: np.full(shapes[k], values[k], np.float64) for k in own})
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -122,7 +127,7 @@ class Embedded(Kernel):
 
     def __call__(self, x1: Array, x2: Array) -> Array:
         pair = jnp.stack([as_point(x1), as_point(x2)])
-        self.check_domain(pair, self.diagonal, "the pair")
+        self.check_sites(pair, "the pair")
         kernel, features = self.embed(pair)
         return kernel(*_materialised(features))
 
@@ -160,7 +165,7 @@ def _matrix(kernel: Kernel, *sides: Array) -> Array:
     row = jax.vmap(kernel, in_axes=(None, 1))
     inputs_first = columns.T
     return map_rows(
-        lambda x: row(x, inputs_first), rows, _PAIRS_PER_CHUNK // max(1, len(columns))
+        lambda x: row(x, inputs_first), rows, entries_per_chunk() // max(1, len(columns))
     ).astype(features.dtype)
 
 

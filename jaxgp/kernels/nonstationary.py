@@ -18,8 +18,8 @@ from jaxgp.parameters import Parameter, function, known
 
 
 def modulated(kernel: Kernel, X: Array, amplitudes: Array) -> tuple[Kernel, Array]:
-    """The embedding of a(x₁) a(x₂) kernel(x₁, x₂), from the (n,) amplitudes a."""
-    gain = Linear(jnp.ones((), X.dtype)), amplitudes[:, None].astype(X.dtype)
+    """The embedding of a(x₁) · a(x₂) kernel(x₁, x₂), from (n,) or (n, r) amplitudes a."""
+    gain = Linear(jnp.ones((), X.dtype)), amplitudes.reshape(len(X), -1).astype(X.dtype)
     factors, features = side_by_side([embed(kernel, X), gain])
     return Product(factors), features
 

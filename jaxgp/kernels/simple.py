@@ -10,7 +10,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp.kernels.base import Kernel, as_point
-from jaxgp.linalg.table import Radial
+from jaxgp.linalg.table import Radial, Terms
 from jaxgp.parameters import Parameter, non_negative, positive
 
 
@@ -28,8 +28,8 @@ class Constant(Kernel):
     def __call__(self, x1: Array, x2: Array) -> Array:
         return jnp.asarray(self.variance)
 
-    def radial_terms(self) -> tuple[Radial, ...]:
-        return (Radial(lambda s: self.variance * jnp.ones_like(s)),)
+    def radial_terms(self) -> Terms:
+        return ((Radial(lambda s: self.variance * jnp.ones_like(s)),),)
 
 
 class White(Kernel):
@@ -49,8 +49,8 @@ class White(Kernel):
     def __call__(self, x1: Array, x2: Array) -> Array:
         return jnp.where(jnp.all(as_point(x1) == as_point(x2)), self.variance, 0.0)
 
-    def radial_terms(self) -> tuple[Radial, ...]:
-        return (Radial(lambda s: jnp.where(s == 0, self.variance, 0.0)),)
+    def radial_terms(self) -> Terms:
+        return ((Radial(lambda s: jnp.where(s == 0, self.variance, 0.0)),),)
 
     def is_rough(self) -> bool:
         return True
@@ -77,6 +77,10 @@ class Linear(Growing):
 
     def __call__(self, x1: Array, x2: Array) -> Array:
         return self.variance * jnp.sum(as_point(x1) * as_point(x2))
+
+    def radial_terms(self) -> Terms | None:
+        own_formula = type(self).__call__ is not Linear.__call__
+        return None if own_formula else ((Radial(None, lambda X: jnp.sqrt(self.variance) * X),),)
 
 
 class Polynomial(Growing):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp.kernels.base import Kernel
-from jaxgp.linalg.table import Radial
+from jaxgp.linalg.table import Radial, Terms
 from jaxgp.parameters import Parameter, between, positive
 
 _MOST_UNROLLED = 24
@@ -77,19 +77,19 @@ class Stationary(Kernel):
     def geometry(self, X: Array) -> Array:
         return scaled(X - X[:1], self.lengthscale)
 
-    def radial_terms(self) -> tuple[Radial, ...] | None:
+    def radial_terms(self) -> Terms | None:
         # A subclass's own formula may have kinks or ripples that a table would miss.
         formulas = type(self).__call__, type(self).correlation
         if not all(formula.__module__.startswith(f"{__package__}.") for formula in formulas):
             return None
         if np.ndim(self.lengthscale) == 0:
-            return (Radial(lambda s: self.variance * self.correlation(s / self.lengthscale**2)),)
-        return (
-            Radial(
+            factor = Radial(lambda s: self.variance * self.correlation(s / self.lengthscale**2))
+        else:
+            factor = Radial(
                 lambda s: self.variance * self.correlation(s),
                 lambda X: scaled(X - jax.lax.stop_gradient(X[:1]), self.lengthscale),
-            ),
-        )
+            )
+        return ((factor,),)
 
 
 class SquaredExponential(Stationary):

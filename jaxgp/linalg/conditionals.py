@@ -11,6 +11,7 @@ from jaxgp.linalg import sets as definition
 from jaxgp.linalg.cpu import lowering
 from jaxgp.linalg.platforms import with_cpu_lowering
 from jaxgp.linalg.sets import WEIGHTS, Covariance, System, normal_log_density
+from jaxgp.linalg.sharding import each_share
 
 
 def _pull_weights_back(active: Any, frozen: Any, cotangent: Array) -> Any:
@@ -23,12 +24,16 @@ _weights = with_cpu_lowering(definition.forward, lowering.forward, _pull_weights
 
 
 def regress(
-    covariance: Covariance, points: Array, diagonal: Array, sets: Array
+    covariance: Covariance, points: Array, diagonal: Array, sets: Array, mesh: Any = None
 ) -> tuple[Array, Array]:
     """Each set's last member, given the others: (sets, m) weights and (sets,) deviations."""
-    result = _weights(
-        System(covariance, points, diagonal, jnp.zeros_like(diagonal)[:, None]), sets, WEIGHTS
-    )
+    system = System(covariance, points, diagonal, jnp.zeros_like(diagonal)[:, None])
+    if mesh is None:
+        result = _weights(system, sets, WEIGHTS)
+    else:
+        even = jnp.pad(sets, ((0, -len(sets) % mesh.size), (0, 0)), constant_values=-1)
+        result = each_share(mesh, lambda own, system: _weights(system, own, WEIGHTS), even, system)
+        result = result[: len(sets)]
     return result[:, :-1], result[:, -1]
 
 

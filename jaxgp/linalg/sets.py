@@ -18,7 +18,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxgp.linalg.semidefinite import matmul
-from jaxgp.linalg.table import Radial
+from jaxgp.linalg.table import Terms
 
 LOG_TWO_PI = math.log(2 * math.pi)
 WEIGHTS = 0  # in place of a number of targets: ask for the last member's regression weights
@@ -30,8 +30,8 @@ class Covariance(Protocol):
     def __call__(self, x1: Array, x2: Array) -> Array:
         """The covariance of two points."""
 
-    def radial_terms(self) -> tuple[Radial, ...] | None:
-        """The same function as a sum of radial ones, if it is such a sum."""
+    def radial_terms(self) -> Terms | None:
+        """The same function as a sum of products of radial ones, if it is such a sum."""
 
 
 class System(NamedTuple):
@@ -48,12 +48,26 @@ class System(NamedTuple):
         return System(self.covariance, *rows)
 
 
+def entries_per_chunk() -> int:
+    """A CPU wants a chunk in its cache, and an accelerator wants enough work to fill it."""
+    return 2**18 if jax.default_backend() == "cpu" else 2**25
+
+
 def map_chunks(function: Callable[..., Array], system: System, sets: Array, chunk: int) -> Array:
     """Apply `function(gathered system, members)` to chunks of sets, and join the results."""
     step = jax.checkpoint(
         lambda members: function(system.take(members), members), prevent_cse=False
     )
-    results = jax.lax.map(step, _chunks(sets, chunk, -1))
+    chunks = _chunks(sets, chunk, -1)
+
+    def unless_repeated(last: Array, inputs: Any) -> tuple[Array, Array]:
+        result = jax.lax.cond(inputs[1], lambda: last, lambda: step(inputs[0]))
+        return result, result
+
+    # Every chunk of padding gives the same result as the first.
+    repeats = jnp.append(False, _is_padding(chunks)[:-1])
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, chunks[0]))
+    results = jax.lax.scan(unless_repeated, blank, (chunks, repeats))[1]
     return results.reshape(-1, *results.shape[2:])[: len(sets)]
 
 
@@ -80,7 +94,16 @@ def sum_chunks(
 
     start = jnp.zeros((), seeds.dtype), jax.tree.map(jnp.zeros_like, active)
     inputs = _chunks(sets, chunk, -1), _chunks(seeds, chunk, 0)
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, inputs)[0]
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def unless_padding(totals: Any, inputs: Any) -> Any:
+        return jax.lax.cond(_is_padding(inputs[0]), lambda *_: (totals, None), step, totals, inputs)
+
+    return jax.lax.scan(unless_padding, start, inputs)[0]
+
+
+def _is_padding(chunks: Array) -> Array:
+    return jnp.all(chunks[..., 0, :] < 0, axis=-1)
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any, chunk: int) -> Any:
@@ -166,9 +189,7 @@ def information(
 
 
 def _chunk_size(sets: Array) -> int:
-    # A CPU wants a chunk in its cache, and an accelerator wants enough work to fill it.
-    entries = 2**18 if jax.default_backend() == "cpu" else 2**25
-    chunks = -(-sets.size * sets.shape[1] // entries)
+    chunks = -(-sets.size * sets.shape[1] // entries_per_chunk())
     return -(-len(sets) // chunks)
 
 

@@ -6,7 +6,7 @@ Row 0 is the value at zero, and serves every s below the lowest octave.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,10 +26,11 @@ class Radial(NamedTuple):
     """The function (x₁, x₂) ↦ profile(‖features(x₁) - features(x₂)‖²).
 
     `profile` acts elementwise and is smooth in log s. `features` maps (n, d) points to
-    (n, e) coordinates; None leaves them as they are.
+    (n, e) coordinates; None leaves them as they are. With no profile, the function is the
+    dot product of the features instead.
     """
 
-    profile: Callable[[Array], Array]
+    profile: Any
     features: Callable[[Array], Array] | None = None
 
     def coordinates(self, X: Array) -> Array:
@@ -37,9 +38,15 @@ class Radial(NamedTuple):
         return X if self.features is None else self.features(X)
 
 
+Terms = tuple[tuple[Radial, ...], ...]  # a sum of products
+
+
 def tabulate(radial: Radial, X: Array) -> tuple[Array, Array]:
     """Coordinates less than 1 apart, and the table of the profile between them."""
     coordinates = radial.coordinates(X)
+    octaves = 2 * jnp.finfo(X.dtype).nmant + 10  # down to distances that the dtype cannot express
+    if radial.profile is None:
+        return coordinates, jnp.zeros((1 + octaves * PIECES_PER_OCTAVE, COEFFICIENTS), X.dtype)
     diameter = jnp.linalg.norm(jnp.ptp(jax.lax.stop_gradient(coordinates), axis=0))
     # A power of two, so that dividing by it rounds nothing.
     unit = jnp.ldexp(jnp.ones_like(diameter), jnp.frexp(1.01 * diameter)[1]) + 0 * diameter
@@ -47,8 +54,7 @@ def tabulate(radial: Radial, X: Array) -> tuple[Array, Array]:
     def profile(s: Array) -> Array:
         return radial.profile(s * unit**2)
 
-    # The lowest octave lies below the distances that the dtype can express.
-    octave = 2.0 ** np.arange(-2 * jnp.finfo(X.dtype).nmant - 10, 0)[:, None]
+    octave = 2.0 ** np.arange(-octaves, 0)[:, None]
     half_width = np.repeat(octave / (2 * PIECES_PER_OCTAVE), PIECES_PER_OCTAVE)
     centre = (octave * (1 + np.arange(PIECES_PER_OCTAVE) / PIECES_PER_OCTAVE)).ravel() + half_width
     centre, half_width = (np.append(0.0, part)[:, None] for part in (centre, half_width))

@@ -10,9 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.linalg.sets import map_rows, scatter_add
-
-_ENTRIES_PER_CHUNK = 2**18
+from jaxgp.linalg.sets import entries_per_chunk, map_rows, scatter_add
 
 
 class Graph(NamedTuple):
@@ -41,7 +39,7 @@ def weighted_sum(parents: Array, weights: Array, x: Array) -> Array:
     """Σₖ weights[i, k] x[parents[i, k]] for each row i, in bounded memory."""
     if x.shape[1] == 1:
         return _mixed(parents, weights, x)
-    chunk = _ENTRIES_PER_CHUNK // max(1, parents.shape[1] * x.shape[1])
+    chunk = entries_per_chunk() // max(1, parents.shape[1] * x.shape[1])
     return map_rows(lambda row: _mixed(row[0], row[1], x), (parents, weights), chunk)
 
 
@@ -60,20 +58,20 @@ def solve(graph: Graph, weights: Array, right: Array, transposed: bool = False) 
         return right
     parents, steps = jax.lax.optimization_barrier(graph)
 
-    def pull(x: Array, nodes: Array) -> tuple[Array, None]:
-        return scatter_add(
-            x, nodes, _mixed(rows_of(parents, nodes), rows_of(weights, nodes), x)
-        ), None
+    used = jnp.sum(steps[:, 0] >= 0)
 
-    def push(x: Array, nodes: Array) -> tuple[Array, None]:
+    def pull(step: Array, x: Array) -> Array:
+        nodes = steps[step]
+        return scatter_add(x, nodes, _mixed(rows_of(parents, nodes), rows_of(weights, nodes), x))
+
+    def push(step: Array, x: Array) -> Array:
+        nodes = steps[used - 1 - step]
         own = jnp.where(nodes[:, None] >= 0, rows_of(parents, nodes), -1)
-        return scatter_add(
-            x, own, rows_of(weights, nodes)[..., None] * rows_of(x, nodes)[:, None]
-        ), None
+        return scatter_add(x, own, rows_of(weights, nodes)[..., None] * rows_of(x, nodes)[:, None])
 
     sweeps: Any = [
-        lambda _, x: jax.lax.scan(pull, x, steps)[0],
-        lambda _, x: jax.lax.scan(push, x, steps, reverse=True)[0],
+        lambda _, x: jax.lax.fori_loop(0, used, pull, x),
+        lambda _, x: jax.lax.fori_loop(0, used, push, x),
     ]
     product = spread if transposed else weighted_sum
     return jax.lax.custom_linear_solve(

@@ -1,8 +1,11 @@
 """Parameters: plain arrays in natural units, in fields that declare their domains."""
 
 from jaxgp.parameters.fields import (
+    NON_NEGATIVE,
+    POSITIVE,
     Component,
     Parameter,
+    as_pytree,
     between,
     cast,
     function,
@@ -12,8 +15,10 @@ from jaxgp.parameters.fields import (
     known,
     namespace,
     non_negative,
+    per_row,
     positive,
     real,
+    run_checks,
 )
 from jaxgp.parameters.paths import (
     Bounds,
@@ -28,12 +33,15 @@ from jaxgp.parameters.paths import (
 from jaxgp.parameters.unconstrained import Rebuild, unconstrain
 
 __all__ = [
+    "NON_NEGATIVE",
+    "POSITIVE",
     "Bounds",
     "Component",
     "Fixed",
     "Leaf",
     "Parameter",
     "Rebuild",
+    "as_pytree",
     "between",
     "cast",
     "free_leaves",
@@ -46,9 +54,11 @@ __all__ = [
     "leaves",
     "namespace",
     "non_negative",
+    "per_row",
     "positive",
     "real",
     "replace_leaves",
+    "run_checks",
     "settings",
     "unconstrain",
 ]

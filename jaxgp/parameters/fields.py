@@ -25,13 +25,14 @@ class Domain(NamedTuple):
     high: float
     includes_low: bool = False
 
-    def holds(self, values: NDArray) -> bool:
-        """Whether all the values are legal."""
+    def outside(self, values: NDArray) -> NDArray:
+        """The flat places of the illegal values."""
         above = values >= self.low if self.includes_low else values > self.low
-        return bool(np.all(np.isfinite(values) & above & (values <= self.high)))
+        return np.flatnonzero(~(np.isfinite(values) & above & (values <= self.high)))
 
 
 REAL, POSITIVE = Domain("real", -np.inf, np.inf), Domain("positive", 0.0, np.inf)
+NON_NEGATIVE = Domain("non-negative", 0.0, np.inf, includes_low=True)
 
 
 def is_traced(tree: Any) -> bool:
@@ -78,7 +79,7 @@ def positive(default: Any = dataclasses.MISSING) -> Any:
 
 def non_negative(default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that is learned on the log scale, and may be given as zero."""
-    return _field(Domain("non-negative", 0.0, np.inf, includes_low=True), default)
+    return _field(NON_NEGATIVE, default)
 
 
 def real(default: Any = dataclasses.MISSING) -> Any:
@@ -96,12 +97,18 @@ def known(default: Any = dataclasses.MISSING) -> Any:
     return _field(REAL, default, known=True)
 
 
+def per_row(default: Any = dataclasses.MISSING, domain: Domain = REAL) -> Any:
+    """Declare a likelihood's field that holds data: one number, or one for each row."""
+    return _field(domain, default, known=True, per_row=True)
+
+
 def function() -> Any:
     """Declare a field that holds a JAX function. If that is a pytree, its arrays are learned."""
-    return eqx.field(converter=_as_pytree)
+    return eqx.field(converter=as_pytree)
 
 
-def _as_pytree(value: Any) -> Any:
+def as_pytree(value: Any) -> Any:
+    """A function as a pytree, whose leaves are its arrays."""
     if not callable(value):
         raise TypeError(f"Expected a function, but got {value!r}.")
     # A bare function as a leaf would keep `jax.jit` and `jax.grad` from taking the model.
@@ -114,12 +121,14 @@ class Component(eqx.Module):
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
             domain, value = field.metadata.get("domain"), getattr(self, field.name)
-            if domain and not is_traced(value) and not domain.holds(np.asarray(value)):
-                name = f"{type(self).__name__}.{field.name}"
-                raise ValueError(f"{name} must be finite and {domain.name}, but is {value}.")
+            if domain and not is_traced(value) and len(bad := domain.outside(np.asarray(value))):
+                raise ValueError(
+                    f"{type(self).__name__}.{field.name} must be finite and {domain.name}, but is "
+                    f"{np.ravel(value)[bad[0]]}{f' in entry {bad[0]}' if np.ndim(value) else ''}."
+                )
 
     def known_fields(self) -> tuple[str, ...]:
-        """The fields that hold data, and so are never learned."""
+        """The fields, or paths below them, that are never learned."""
         return tuple(
             field.name for field in dataclasses.fields(self) if field.metadata.get("known")
         )
@@ -130,6 +139,10 @@ class Component(eqx.Module):
         for name, value in values.items():
             object.__setattr__(other, name, value)
         return other
+
+    def checked_copy(self, **values: Any) -> Self:
+        """A copy with some parameters replaced, and checked as a new one would be."""
+        return run_checks(self.replace(**{k: _as_parameter(value) for k, value in values.items()}))
 
     def components(self) -> Iterator["Component"]:
         """This component and every one inside it."""
@@ -153,6 +166,19 @@ class Component(eqx.Module):
             raise ValueError(f"Row {rows[0]} of {name}, {point}, is outside the domain: {needs}.")
 
 
+def run_checks(module: Any) -> Any:
+    """The module, having passed the checks that its constructor would have run."""
+    for kind in type(module).__mro__:
+        vars(kind).get("__check_init__", lambda _: None)(module)
+    return module
+
+
 def cast(tree: Any, dtype: DTypeLike) -> Any:
     """The same tree with its floating-point leaves as JAX arrays of one dtype."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+    def converted(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return jnp.asarray(leaf, dtype)
+        return jax.device_put(np.asarray(leaf, dtype))  # unlike `asarray`, it compiles nothing
+
+    return jax.tree.map(lambda leaf: converted(leaf) if is_float(leaf) else leaf, tree)

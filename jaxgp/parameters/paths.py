@@ -39,11 +39,11 @@ def leaves(model: Any) -> list[Leaf]:
         if not is_float(value):
             continue
         node, domain, known = model, REAL, False
-        for key in keys:
+        for depth, key in enumerate(keys):
             if isinstance(node, Component):
                 undeclared = POSITIVE if key.name in ("variance", "lengthscale") else REAL
                 domain = node.__dataclass_fields__[key.name].metadata.get("domain", undeclared)
-                known = known or key.name in node.known_fields()
+                known |= any(is_under(_path(keys[depth:]), name) for name in node.known_fields())
             node = dict(_children(node))[key]
         found.append(Leaf(_path(keys), place, value, domain, known))
     return found

@@ -8,9 +8,10 @@ and likelihoods are handled above: a Laplace step is a `Prior` with pseudo-noise
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -55,6 +56,14 @@ class Conditioned(eqx.Module):
     @abc.abstractmethod
     def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
         """The (k, c) means, and the (r, r) covariance of an (r, k) matrix times the values."""
+
+    def plan(self, X_new: Any) -> Any:
+        """Whatever the host must prepare to predict at these points."""
+        return None
+
+    def planned(self, preparation: Any) -> Self:
+        """A copy that predicts only at the points so prepared, and needs the host no more."""
+        return self
 
     def at_sites(self) -> tuple[Array, Array] | None:
         """The marginals at the training sites, where the solver has a posterior of its own."""
@@ -102,8 +111,50 @@ class Plan(eqx.Module):
         raise ValueError("Fisher information needs jg.Exact(), jg.Vecchia() or jg.MRA().")
 
     @abc.abstractmethod
+    def colour(self, kernel: Kernel, X: Array, white: Array) -> Array:
+        """From (n, c) standard normal values to values of the latent function under the prior."""
+
+    @abc.abstractmethod
+    def whiten(self, prior: Prior, residual: Array) -> Array:
+        """The (n,) errors of predicting each row from those before it, over their deviations."""
+
     def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
         """(count, n) draws of the latent function from the prior."""
+        return self.colour(kernel, X, jax.random.normal(key, (len(X), count), X.dtype)).T
+
+    def log_densities(self, prior: Prior, columns: Array) -> Array:
+        """Log p of each of the (n, c) columns, from one factorisation."""
+        return jax.vmap(lambda column: self.log_density(prior, column), 1)(columns)
+
+    def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
+        """The (n,) posterior means at the sites. An iterative solver only improves the guess."""
+        return residual + prior.noise * jax.grad(self.log_density, 1)(prior, residual)
+
+    def leave_one_out(self, prior: Prior, residual: Array) -> tuple[Array, Array]:
+        """Σ⁻¹ residual and the diagonal of Σ⁻¹, which predict each row from all the others."""
+        by_noise, by_residual = jax.grad(
+            lambda noise, residual: self.log_density(prior._replace(noise=noise), residual), (0, 1)
+        )(jnp.maximum(prior.noise, 4 * self.noise(prior._replace(noise=0 * residual))), residual)
+        return -by_residual, by_residual**2 - 2 * by_noise
+
+    @property
+    def noise_is_additive(self) -> bool:
+        """Whether Σ is a covariance that does not depend on the noise, plus the noise."""
+        return True
+
+    def padded(self) -> Self:
+        """A plan for a rounder number of rows, which ignores those added after the real ones.
+
+        It serves `log_density`, `gram`, `information` and marginal predictions.
+        """
+        return self
+
+    def divided(self, mesh: Any) -> "Plan":
+        """The plan, with each device of a mesh holding and working on its share."""
+        raise ValueError(
+            "A mesh needs jg.Vecchia() with conditioning='response', whose conditioning sets "
+            "are independent of each other."
+        )
 
     def noise(self, prior: Prior) -> Array:
         """The (n,) noise variances, raised to their floor."""
@@ -118,12 +169,16 @@ class Plan(eqx.Module):
 class Solver(eqx.Module):
     """Options for an algorithm. It holds no data."""
 
-    def plan(self, X: Any, kernel: Kernel | None = None) -> Plan:
-        """Prepare for the (n, d) sites `X`, on the host, in `kernel`'s geometry if given."""
+    def plan(self, X: Any, kernel: Kernel | None = None, *, mesh: Any = None) -> Plan:
+        """Prepare for the (n, d) sites `X`, on the host, in `kernel`'s geometry if given.
+
+        With a `jax.sharding.Mesh`, a response Vecchia plan is divided among its devices.
+        """
         X = as_points(X)
         if not len(X):
             raise ValueError("X has no rows.")
-        return self._plan(Sites(X.shape, float32_problem(X)), X, kernel)
+        plan = self._plan(Sites(X.shape, float32_problem(X)), X, kernel)
+        return jax.device_put(plan) if mesh is None else plan.divided(mesh)
 
     @abc.abstractmethod
     def _plan(self, sites: Sites, X: Any, kernel: Kernel | None) -> Plan: ...

@@ -1,27 +1,30 @@
 """The exact solver: one dense Cholesky factorisation."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxgp.gaussian import Gaussian
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import Embedded, as_point, embed
 from jaxgp.linalg import dense
 from jaxgp.linalg.semidefinite import matmul
-from jaxgp.linalg.sets import map_rows
+from jaxgp.linalg.sets import map_rows, normal_log_density
 from jaxgp.means import Mean
 from jaxgp.solvers.base import Conditioned, Plan, Prior, Sites, Solver, cross_products
 from jaxgp.solvers.target import Target
 
 _MATRICES_FOR_A_GRADIENT = 6
 _ENTRIES_PER_CHUNK = 2**22
+_PADDING, _LARGEST_PADDED = 128, 1024
 
 
 class Exact(Solver):
@@ -56,20 +59,51 @@ class Exact(Solver):
 class ExactPlan(Plan):
     """The exact solver needs no preparation."""
 
+    present: Array | None = None  # in a padded plan, which rows are real
+
     @property
     def factor_size(self) -> int:
         return self.sites.shape[0]
 
     def log_density(self, prior: Prior, residual: Array) -> Array:
-        return dense.log_density(self._covariance(prior), residual)
+        return dense.log_density(self._covariance(prior), _real_rows(self.present, residual))
+
+    def log_densities(self, prior: Prior, columns: Array) -> Array:
+        data = self.condition(prior, columns)
+        return normal_log_density(jnp.diag(data.factor)[:, None], data.whitened).sum(axis=0)
 
     def gram(self, prior: Prior, columns: Array) -> Array:
-        factor = dense.cholesky(self._covariance(prior))
-        return cross_products(solve_triangular(factor, columns, lower=True))
+        return cross_products(self.condition(prior, columns).whitened)
 
-    def condition(self, prior: Prior, columns: Array) -> Conditioned:
+    def whiten(self, prior: Prior, residual: Array) -> Array:
+        return self.condition(prior, residual[:, None]).whitened[:, 0]
+
+    def condition(self, prior: Prior, columns: Array) -> "ExactConditioned":
         factor = dense.cholesky(self._covariance(prior))
-        return ExactConditioned(prior, factor, solve_triangular(factor, columns, lower=True))
+        whitened = solve_triangular(factor, _real_rows(self.present, columns), lower=True)
+        return ExactConditioned(prior, factor, whitened, self.present)
+
+    def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
+        covariance = self._covariance(prior)
+        factor = dense.cholesky(jax.lax.stop_gradient(covariance)), True
+        weights = jax.lax.custom_linear_solve(
+            functools.partial(matmul, covariance),
+            residual,
+            lambda _, right: cho_solve(factor, right),
+            symmetric=True,
+        )
+        return matmul(prior.kernel.matrix(prior.X), weights)
+
+    def colour(self, kernel: Kernel, X: Array, white: Array) -> Array:
+        prior = Prior(kernel, X, jnp.zeros_like(X[:, 0]))
+        return matmul(dense.cholesky(self._covariance(prior)), white)
+
+    def padded(self) -> "ExactPlan":
+        rows, inputs = self.sites.shape
+        if rows > _LARGEST_PADDED:
+            return self
+        size = 64 if rows <= 64 else -(-rows // _PADDING) * _PADDING
+        return ExactPlan(Sites((size, inputs), None), jax.device_put(np.arange(size) < rows))
 
     def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
         return Gaussian.derived(jnp.zeros_like(X[:, 0]), kernel.matrix(X)).sample(key, count)
@@ -87,7 +121,18 @@ class ExactPlan(Plan):
 
     def _covariance(self, prior: Prior) -> Array:
         on_diagonal = jnp.eye(len(prior.X), dtype=bool)
-        return jnp.where(on_diagonal, self.diagonal(prior)[:, None], prior.kernel.matrix(prior.X))
+        diagonal, matrix = self.diagonal(prior), prior.kernel.matrix(prior.X)
+        if self.present is not None:
+            # An added row is an independent zero, whose density at this variance is 1.
+            diagonal = jnp.where(self.present, diagonal, 1 / (2 * math.pi))
+            matrix = jnp.where(self.present[:, None] & self.present[None], matrix, 0.0)
+        return jnp.where(on_diagonal, diagonal[:, None], matrix)
+
+
+def _real_rows(present: Array | None, rows: Array) -> Array:
+    return (
+        rows if present is None else jnp.where(present.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
+    )
 
 
 class ExactConditioned(Conditioned):
@@ -96,6 +141,7 @@ class ExactConditioned(Conditioned):
     prior: Prior
     factor: Array
     whitened: Array
+    present: Array | None
 
     @eqx.filter_jit
     def marginals(self, X_new: Any, target: Target) -> tuple[Array, Array]:
@@ -137,7 +183,8 @@ class ExactConditioned(Conditioned):
 
     def loadings(self, cross: Array) -> Array:
         """L⁻¹ k(X, x), from k(X, x)."""
-        return solve_triangular(self.factor, cross.astype(self.factor.dtype), lower=True)
+        cross = _real_rows(self.present, cross.astype(self.factor.dtype))
+        return solve_triangular(self.factor, cross, lower=True)
 
 
 class PosteriorMean(Mean):

@@ -3,17 +3,17 @@
 import operator
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.kernels import Kernel, Select, Sum
+from jaxgp.kernels import Kernel, Select, Sum, WithDerivatives
 from jaxgp.kernels.algebra import side_by_side, terms_of
 from jaxgp.kernels.base import Embedded, embed
 from jaxgp.kernels.nonstationary import modulated
 from jaxgp.means import Mean
+from jaxgp.outputs import with_output
 
 
 class Target(NamedTuple):
@@ -33,9 +33,7 @@ class Target(NamedTuple):
         if derivative is None:
             return cls(terms)
         target = cls(terms, _index(derivative, inputs, "derivative", "inputs"))
-        for part in target.split(kernel)[0].components():
-            if isinstance(part, Kernel) and part.is_rough():
-                raise ValueError(f"Functions drawn from this {part} kernel have no derivative.")
+        WithDerivatives(target.split(kernel)[0])  # refuses rough kernels
         return target
 
     def split(self, kernel: Kernel) -> tuple[Kernel, Kernel | None]:
@@ -60,35 +58,17 @@ class Target(NamedTuple):
         if others is None and self.derivative is None:
             return kernel, X, X_new
         if self.derivative is None:
-            chosen = Select(chosen, range(X.shape[1]))
+            chosen, mark = Select(chosen, range(X.shape[1])), 1
         else:
-            chosen = _Differentiated(chosen, self.derivative)
-        marked = [
-            jnp.pad(P, ((0, 0), (0, 1)), constant_values=mark) for mark, P in enumerate((X, X_new))
-        ]
-        return chosen if others is None else _PlusUnmarked(chosen, others), marked[0], marked[1]
+            chosen, mark = WithDerivatives(chosen), 1 + self.derivative
+        whole = chosen if others is None else _PlusUnmarked(chosen, others)
+        return whole, with_output(X, 0), with_output(X_new, mark)
 
 
 def _index(value: Any, count: int, name: str, noun: str) -> int:
     if isinstance(value, bool) or not -count <= operator.index(value) < count:
         raise ValueError(f"{name} must number one of the {count} {noun}, from 0, but is {value}.")
     return int(value) % count
-
-
-class _Differentiated(Kernel):
-    """Points whose last entry is 1 stand for the derivative there."""
-
-    kernel: Kernel
-    axis: int = eqx.field(static=True)
-
-    def __call__(self, x1: Array, x2: Array) -> Array:
-        step = jnp.zeros_like(x1[:-1]).at[self.axis].set(1)
-
-        def at(function: Any, x: Array) -> Array:
-            value, slope = jax.jvp(function, (x[:-1],), (step,))
-            return jnp.where(x[-1] > 0, slope, value)
-
-        return at(lambda a: at(lambda b: self.kernel(a, b), x2), x1)
 
 
 class _PlusUnmarked(Embedded):
@@ -98,6 +78,6 @@ class _PlusUnmarked(Embedded):
     others: Kernel
 
     def embed(self, X: Array) -> tuple[Kernel, Array]:
-        parts = [embed(self.kernel, X), modulated(self.others, X[:, :-1], 1 - X[:, -1])]
+        parts = [embed(self.kernel, X), modulated(self.others, X[:, :-1], X[:, -1] == 0)]
         terms, features = side_by_side(parts)
         return Sum(terms), features

@@ -4,6 +4,7 @@ Radial covariances travel as coordinates and tables, in one call for all sets. A
 other covariance is evaluated by XLA, a cache-sized chunk of sets at a time.
 """
 
+import bisect
 import functools
 from typing import Any
 
@@ -34,10 +35,10 @@ def forward(system: System, sets: Array, targets: int) -> Array:
         return map_chunks(
             functools.partial(_forward_chunk, targets, width), system, sets, _chunk_size(sets)
         )
-    (rows, tables), edges = _tabulate(system), _edges(system)
+    (rows, tables), factors = _tabulate(system), _factors(system)
 
     def run(out: NDArray, sets: NDArray, rows: NDArray, tables: NDArray) -> None:
-        shared = _double(rows), edges, _double(tables), targets
+        shared = _double(rows), factors, _double(tables), targets
 
         def share(start: int, stop: int) -> None:
             for part in (
@@ -45,7 +46,9 @@ def forward(system: System, sets: Array, targets: int) -> Array:
             ):
                 out[part] = tabulated.forward_sets(sets[part], *shared)
 
-        in_parallel(share, len(sets), _grain(sets))
+        used = min(_before_padding(sets, targets) + 1, len(sets))
+        in_parallel(share, used, _grain(sets))
+        out[used:] = out[used - 1]
 
     return on_buffers(run, jax.ShapeDtypeStruct((len(sets), width), rows.dtype), sets, rows, tables)
 
@@ -58,19 +61,22 @@ def backward(
     if terms is None:
         total = functools.partial(_chunk_total, targets)
         return sum_chunks(total, active, frozen, sets, seeds, _chunk_size(sets))
-    moving = active.points is not None or any(term.features is not None for term in terms)
+    moving = active.points is not None or any(
+        f.features is not None for term in terms for f in term
+    )
     (rows, tables), pull_back = jax.vjp(lambda own: _tabulate(eqx.combine(own, frozen)), active)
-    edges = _edges(eqx.combine(active, frozen))
+    factors = _factors(eqx.combine(active, frozen))
 
     def run(outs: Any, sets: NDArray, seeds: NDArray, rows: NDArray, tables: NDArray) -> None:
-        shared = _double(rows), edges, _double(tables), targets, moving
+        shared = _double(rows), factors, _double(tables), targets, moving
 
         def share(start: int, stop: int) -> Any:
             return tabulated.backward_sets(sets[start:stop], _double(seeds[start:stop]), *shared)
 
-        grain = max(_grain(sets), len(sets) * shared[0].nbytes // _GRADIENT_BYTES)
+        used = _before_padding(sets, targets)
+        grain = max(_grain(sets), used * shared[0].nbytes // _GRADIENT_BYTES)
         for out, (first, *others) in zip(
-            outs, zip(*in_parallel(share, len(sets), grain), strict=True), strict=True
+            outs, zip(*in_parallel(share, used, grain), strict=True), strict=True
         ):
             for other in others:
                 first += other
@@ -79,6 +85,11 @@ def backward(
     results = jax.ShapeDtypeStruct((), rows.dtype), rows, tables
     value, *cotangents = on_buffers(run, results, sets, seeds, rows, tables)
     return value, pull_back(tuple(cotangents))[0]
+
+
+def _before_padding(sets: NDArray, targets: int) -> int:
+    """How many sets come before any empty ones, which are always last."""
+    return bisect.bisect(range(len(sets)), False, key=lambda k: bool(sets[k, -max(targets, 1)] < 0))
 
 
 def _double(array: NDArray) -> NDArray:
@@ -96,16 +107,21 @@ def _grain(sets: Any) -> int:
 
 
 def _tabulate(system: System) -> tuple[Array, Array]:
-    terms = system.covariance.radial_terms() or ()
-    coordinates, tables = zip(*(tabulate(term, system.points) for term in terms), strict=True)
+    factors = [factor for term in system.covariance.radial_terms() or () for factor in term]
+    coordinates, tables = zip(*(tabulate(factor, system.points) for factor in factors), strict=True)
     return jnp.column_stack([*coordinates, system.diagonal, system.values]), jnp.stack(tables)
 
 
-def _edges(system: System) -> NDArray:
-    """Where each term's coordinates start in the rows of `_tabulate`."""
-    terms = system.covariance.radial_terms() or ()
-    widths = [jax.eval_shape(term.coordinates, system.points).shape[1] for term in terms]
-    return np.cumsum([0, *widths])
+def _factors(system: System) -> NDArray:
+    """The `factors` of `tabulated`, for the rows of `_tabulate`."""
+    records: list[list[int]] = []
+    for term in system.covariance.radial_terms() or ():
+        product = len(records), len(records) + len(term)
+        for factor in term:
+            start = records[-1][1] if records else 0
+            width = jax.eval_shape(factor.coordinates, system.points).shape[1]
+            records.append([start, start + width, *product, factor.profile is None])
+    return np.array(records)
 
 
 def _chunk_size(sets: Array) -> int:

@@ -1,7 +1,9 @@
 """One pass from coordinates to result, for covariances read from `linalg.table` tables.
 
-`rows` holds a record per point: the coordinates of every term (term t has the columns
-from `edges[t]` to `edges[t + 1]`), the diagonal entry, then the right-hand sides.
+The covariance is a sum of products of factors. `rows` holds a record per point: the coordinates
+of every factor, the diagonal entry, then the right-hand sides. A row of `factors` gives the range
+of that factor's columns, the range of the factors in its product, and whether it is a plain dot
+product instead of a table of squared distance.
 """
 
 from typing import Any
@@ -34,17 +36,17 @@ _ALMOST_ZERO = 1e-300  # keeps `inverse_octave` finite at repeated points
 
 @compiled
 def forward_sets(
-    sets: NDArray, rows: NDArray, edges: NDArray, tables: NDArray, targets: int
+    sets: NDArray, rows: NDArray, factors: NDArray, tables: NDArray, targets: int
 ) -> NDArray:
     """As `linalg.sets.forward`."""
-    size, columns = sets.shape[1], rows.shape[1] - edges[-1] - 1
-    members, local, squares, slopes = _workspace(size, rows, tables)
+    size, columns = sets.shape[1], rows.shape[1] - factors[-1, 1] - 1
+    members, local, squares, values, slopes = _workspace(size, rows, tables)
     system, sides, results = new_workspace(size, columns, targets)
     out = np.empty((len(sets), len(results)))
     sloped: Any = np.bool_(False)  # a literal would make Numba compile `_assemble` twice
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
-        _assemble(members, local, edges, tables, squares, slopes, system, sloped)
+        _assemble(members, local, factors, tables, squares, values, slopes, system, sloped)
         forward(system, members, columns, targets, sides, results)
         for lane in range(min(LANES, len(sets) - first)):
             for k in range(len(results)):
@@ -57,7 +59,7 @@ def backward_sets(
     sets: NDArray,
     seeds: NDArray,
     rows: NDArray,
-    edges: NDArray,
+    factors: NDArray,
     tables: NDArray,
     targets: int,
     moving: bool,
@@ -67,26 +69,31 @@ def backward_sets(
     The coordinates' gradient is left at zero unless they are `moving`.
     """
     size, width = sets.shape[1], rows.shape[1]
-    members, local, squares, slopes = _workspace(size, rows, tables)
-    system, sides, seed = new_workspace(size, width - edges[-1] - 1, targets)
-    rows_bar, tables_bar = np.zeros(rows.shape), vectors(len(tables) * tables.shape[1])
-    local_bar = vectors(width * size)
-    own_bar, total = local_bar[edges[-1] * size :], 0.0
+    members, local, squares, values, slopes = _workspace(size, rows, tables)
+    system, sides, seed = new_workspace(size, width - factors[-1, 1] - 1, targets)
+    rows_bar = np.zeros(rows.shape)
+    tables_bar = vectors(len(tables) * tables.shape[1]).reshape(tables.shape)
+    local_bar, weights = vectors(width * size), vectors(size * (size - 1) // 2)
+    own_bar, total = local_bar[factors[-1, 1] * size :], 0.0
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
-        _assemble(members, local, edges, tables, squares, slopes, system, moving)
+        _assemble(members, local, factors, tables, squares, values, slopes, system, moving)
         for lane in range(LANES):
             for k in range(seeds.shape[1]):
                 seed[k, lane] = seeds[first + lane, k] if first + lane < len(sets) else 0.0
         total += backward(system, members, targets, seed, sides, own_bar)
-        _pull_to_tables(system, size, squares, tables.shape[1], tables_bar)
-        if moving:
-            _pull_to_coordinates(system, size, slopes, local, edges, local_bar)
+        for factor in range(len(factors)):
+            own = slice(factor * len(weights), (factor + 1) * len(weights))
+            _pull_to_factor(system, size, factors, factor, values, weights)
+            if not factors[factor, 4]:
+                _pull_to_table(weights, squares[own], tables_bar[factor])
+            if moving:
+                _pull_to_coordinates(weights, size, slopes[own], local, factors[factor], local_bar)
         for k in range(size):
             for lane in range(LANES):
                 row = members[k, lane]
                 if row >= 0:
-                    for column in range(0 if moving else edges[-1], width):
+                    for column in range(0 if moving else factors[-1, 1], width):
                         rows_bar[row, column] += local_bar[column * size + k, lane]
     return total, rows_bar, tables_bar
 
@@ -97,6 +104,7 @@ def _workspace(size: int, rows: NDArray, tables: NDArray) -> tuple[NDArray, ...]
     return (
         np.empty((size, LANES), np.int32),
         vectors(rows.shape[1] * size),
+        vectors(pairs),
         vectors(pairs),
         vectors(pairs),
     )
@@ -130,57 +138,80 @@ def _within_piece(square: Any) -> tuple[Any, Any]:
 def _assemble(
     members: NDArray,
     local: NDArray,
-    edges: NDArray,
+    factors: NDArray,
     tables: NDArray,
     squares: NDArray,
+    values: NDArray,
     slopes: NDArray,
     system: NDArray,
     with_slopes: bool,
 ) -> None:
-    size, pieces = len(members), tables.shape[1]
-    stride, bits = row_stride(size), squares.view(np.int64)
-    pair = 0
-    for term in range(len(tables)):
-        for i in range(size):
-            for column in range(edges[term], edges[term + 1]):
-                mine, fresh = load(local, column * size + i), column == edges[term]
-                for j in range(i):
-                    gap = mine - load(local, column * size + j)
-                    before = splat(_ALMOST_ZERO) if fresh else load(squares, pair + j)
-                    store(squares, pair + j, before + gap * gap)
-            pair += i
-    pair = 0
-    for term in range(len(tables)):
-        base = term * pieces
+    size, pairs, stride = len(members), len(squares) // len(factors), row_stride(len(members))
+    for factor in range(len(factors)):
+        own, first = slice(factor * pairs, (factor + 1) * pairs), factors[factor, 2]
+        if factors[factor, 4]:
+            _compare(local, size, factors[factor], values[own])
+        else:
+            _compare(local, size, factors[factor], squares[own])
+            _look_up(tables[factor], squares[own], values[own], slopes[own], with_slopes)
+        if factor + 1 < factors[factor, 3]:
+            continue
+        pair = 0
         for i in range(size):
             for j in range(i):
-                # A piece is one vector, so eight loads and a transpose replace eight gathers.
-                coefficients = transpose(
-                    (
-                        load(tables, base + _piece(bits[pair, 0], pieces)),
-                        load(tables, base + _piece(bits[pair, 1], pieces)),
-                        load(tables, base + _piece(bits[pair, 2], pieces)),
-                        load(tables, base + _piece(bits[pair, 3], pieces)),
-                        load(tables, base + _piece(bits[pair, 4], pieces)),
-                        load(tables, base + _piece(bits[pair, 5], pieces)),
-                        load(tables, base + _piece(bits[pair, 6], pieces)),
-                        load(tables, base + _piece(bits[pair, 7], pieces)),
-                    )
-                )
-                t, stretch = _within_piece(load(squares, pair))
-                value, slope = _polynomial(coefficients, t)
-                store(
-                    system, i * stride + j, value + load(system, i * stride + j) if term else value
-                )
-                if with_slopes:
-                    store(slopes, pair, slope * stretch)
+                product = load(values, factor * pairs + pair)
+                for other in range(first, factor):
+                    product *= load(values, other * pairs + pair)
+                place = i * stride + j
+                store(system, place, product + load(system, place) if first else product)
                 pair += 1
-    columns = len(local) // size - edges[-1] - 1
+    width = factors[-1, 1]
     for k in range(size):
-        store(system, k * stride + k, load(local, edges[-1] * size + k))
-        for column in range(columns):
-            data = load(local, (edges[-1] + 1 + column) * size + k)
+        store(system, k * stride + k, load(local, width * size + k))
+        for column in range(len(local) // size - width - 1):
+            data = load(local, (width + 1 + column) * size + k)
             store(system, (size + column) * stride + k, data)
+
+
+@compiled
+def _compare(local: NDArray, size: int, factor: NDArray, out: NDArray) -> None:
+    """Write each pair's squared distance, or its dot product."""
+    pair, start, dot = 0, factor[0], factor[4]
+    for i in range(size):
+        for column in range(start, factor[1]):
+            mine = load(local, column * size + i)
+            for j in range(i):
+                theirs = load(local, column * size + j)
+                before = splat(_ALMOST_ZERO) if column == start else load(out, pair + j)
+                gap = mine - theirs
+                store(out, pair + j, before + mine * theirs if dot else before + gap * gap)
+        pair += i
+
+
+@compiled
+def _look_up(
+    table: NDArray, squares: NDArray, values: NDArray, slopes: NDArray, with_slopes: bool
+) -> None:
+    pieces, bits = len(table), squares.view(np.int64)
+    for pair in range(len(squares)):
+        # A piece is one vector, so eight loads and a transpose replace eight gathers.
+        coefficients = transpose(
+            (
+                load(table, _piece(bits[pair, 0], pieces)),
+                load(table, _piece(bits[pair, 1], pieces)),
+                load(table, _piece(bits[pair, 2], pieces)),
+                load(table, _piece(bits[pair, 3], pieces)),
+                load(table, _piece(bits[pair, 4], pieces)),
+                load(table, _piece(bits[pair, 5], pieces)),
+                load(table, _piece(bits[pair, 6], pieces)),
+                load(table, _piece(bits[pair, 7], pieces)),
+            )
+        )
+        t, stretch = _within_piece(load(squares, pair))
+        value, slope = _polynomial(coefficients, t)
+        store(values, pair, value)
+        if with_slopes:
+            store(slopes, pair, slope * stretch)
 
 
 @compiled
@@ -195,39 +226,55 @@ def _polynomial(c: Any, t: Any) -> tuple[Any, Any]:
 
 
 @compiled
-def _pull_to_tables(
-    system: NDArray, size: int, squares: NDArray, pieces: int, tables_bar: NDArray
+def _pull_to_factor(
+    system: NDArray, size: int, factors: NDArray, factor: int, values: NDArray, weights: NDArray
 ) -> None:
-    stride, bits, pair = row_stride(size), squares.view(np.int64), 0
-    for base in range(0, len(tables_bar), pieces):
-        for i in range(size):
-            for j in range(i):
-                t, _ = _within_piece(load(squares, pair))
-                t2 = t * t
-                t4 = t2 * t2
-                w0 = load(system, i * stride + j)
-                w1, w2 = w0 * t, w0 * t2
-                w3 = w1 * t2
-                shares = transpose((w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4))
-                for lane in range(LANES):
-                    accumulate(tables_bar, base + _piece(bits[pair, lane], pieces), shares[lane])
-                pair += 1
+    """Write the gradient in each of one factor's values."""
+    stride, pair = row_stride(size), 0
+    for i in range(size):
+        for j in range(i):
+            store(weights, pair + j, load(system, i * stride + j))
+        pair += i
+    for other in range(factors[factor, 2], factors[factor, 3]):
+        for pair in range(0 if other == factor else len(weights)):
+            store(weights, pair, load(weights, pair) * load(values, other * len(weights) + pair))
+
+
+@compiled
+def _pull_to_table(weights: NDArray, squares: NDArray, table_bar: NDArray) -> None:
+    pieces, bits = len(table_bar), squares.view(np.int64)
+    for pair in range(len(weights)):
+        t, _ = _within_piece(load(squares, pair))
+        t2 = t * t
+        t4 = t2 * t2
+        w0 = load(weights, pair)
+        w1, w2 = w0 * t, w0 * t2
+        w3 = w1 * t2
+        shares = transpose((w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4))
+        for lane in range(LANES):
+            accumulate(table_bar, _piece(bits[pair, lane], pieces), shares[lane])
 
 
 @compiled
 def _pull_to_coordinates(
-    system: NDArray, size: int, slopes: NDArray, local: NDArray, edges: NDArray, local_bar: NDArray
+    weights: NDArray,
+    size: int,
+    slopes: NDArray,
+    local: NDArray,
+    factor: NDArray,
+    local_bar: NDArray,
 ) -> None:
-    stride = row_stride(size)
-    for term in range(len(edges) - 1):
-        for column in range(edges[term], edges[term + 1]):
-            pair = term * size * (size - 1) // 2
-            for i in range(size):
-                mine, total = load(local, column * size + i), splat(0.0)
-                for j in range(i):
-                    weight = 2.0 * load(system, i * stride + j) * load(slopes, pair)
-                    push = weight * (load(local, column * size + j) - mine)
-                    accumulate(local_bar, column * size + j, push)
-                    total -= push
-                    pair += 1
-                store(local_bar, column * size + i, total)
+    dot = factor[4]
+    for pair in range(0 if dot else len(weights)):
+        store(weights, pair, 2.0 * load(weights, pair) * load(slopes, pair))
+    for column in range(factor[0], factor[1]):
+        pair = 0
+        for i in range(size):
+            mine, total = load(local, column * size + i), splat(0.0)
+            for j in range(i):
+                weight, theirs = load(weights, pair + j), load(local, column * size + j)
+                push = weight * mine if dot else weight * (theirs - mine)
+                accumulate(local_bar, column * size + j, push)
+                total = total + weight * theirs if dot else total - push
+            store(local_bar, column * size + i, total)
+            pair += i

@@ -44,7 +44,7 @@ class Kalman(Solver):
             check_kernel(kernel)
         order = (jnp if is_traced(X) else np).argsort(X[:, 0], stable=True).astype(np.int32)
         parallel = jax.default_backend() != "cpu" if self.parallel is None else self.parallel
-        return KalmanPlan(sites, jax.device_put(order), parallel)
+        return KalmanPlan(sites, order, parallel)
 
     def __str__(self) -> str:
         return "Kalman"
@@ -68,13 +68,18 @@ class KalmanPlan(Plan):
         return kalman.log_density(ones, self.parallel, steps)
 
     def gram(self, prior: Prior, columns: Array) -> Array:
+        return cross_products(jax.vmap(lambda column: self.whiten(prior, column), 1, 1)(columns))
+
+    def whiten(self, prior: Prior, residual: Array) -> Array:
         order = self._sorted(prior.X)
+        data = prior.X[order, 0], self.noise(prior)[order], residual[order]
+        ones, steps = _steps(prior.kernel, *data)
+        return jnp.zeros_like(residual).at[order].set(kalman.whiten(ones, self.parallel, steps))
 
-        def whiten(column: Array) -> Array:
-            ones, steps = _steps(prior.kernel, prior.X[order, 0], self.noise(prior)[order], column)
-            return kalman.whiten(ones, self.parallel, steps)
-
-        return cross_products(jax.vmap(whiten, 1, 1)(columns[order]))
+    def colour(self, kernel: Kernel, X: Array, white: Array) -> Array:
+        raise TypeError(
+            "A Kalman plan has several shocks per point, so it cannot colour one. Use jg.Vecchia()."
+        )
 
     def condition(self, prior: Prior, columns: Array) -> Conditioned:
         check_kernel(prior.kernel)

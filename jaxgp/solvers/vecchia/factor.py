@@ -39,6 +39,13 @@ class Factor(eqx.Module):
         """The logarithm of the determinant of Σ."""
         return 2 * jnp.sum(jnp.log(self.deviations))
 
+    @property
+    def precision_diagonal(self) -> Array:
+        """The (n,) diagonal of Σ⁻¹."""
+        own = self.deviations[:, None] ** -2
+        by_node = (own + spread(self.graph.parents, self.weights**2, own))[:, 0]
+        return jnp.zeros_like(by_node).at[self.rows].set(by_node)
+
     def to_scipy(self) -> Any:
         """U as a SciPy CSC array. With both axes in the plan's order, it is upper triangular."""
         from scipy.sparse import csc_array

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -29,55 +28,27 @@ class LatentPlan(VecchiaPlan):
     pattern: Pattern  # of the posterior factor
     latent: Array | None  # (n, m) which neighbours are latent; None if all are
     picks: Array | None  # (n, w) each parent's place in the set; None if the two agree
-    regions: Array | None = None  # for MRA, the node whose chain a new point nearby inherits
+    regions: Any = None  # for MRA, the node whose chain a new point nearby inherits
 
     @classmethod
     def of(
         cls, sites: Sites, layout: Layout, parents: NDArray, latent: NDArray, reach: Reach
     ) -> Self:
         """From each node's neighbours, and which of them are latent."""
-        rows, count = parents.shape
-        positions = np.append(inverse_permutation(layout.order), np.int32(rows))
-        picks = np.argsort(np.where(latent, positions[parents], rows), axis=1, kind="stable")
-        picks = np.where(np.take_along_axis(latent, picks, axis=1), picks, count)[
-            :, : latent.sum(axis=1).max()
-        ]
-        linked = np.take_along_axis(
-            np.pad(parents, ((0, 0), (0, 1)), constant_values=-1), picks, axis=1
-        )
+        sets: Any = np.column_stack([parents, np.arange(len(parents), dtype=np.int32)])
+        pattern, picks = _posterior_pattern(layout.order, parents, latent)
+        mixed: Any = None if np.array_equal(latent, parents >= 0) else latent
+        steps = schedule(sets, 1, layout.order)
+        return cls(sites, layout, sets, steps, 1, reach, pattern, mixed, picks)
 
-        pairs = linked.shape[1] * (linked.shape[1] - 1) // 2
-        if rows * pairs > _LARGEST_PAIR_TABLE:
-            raise ValueError(
-                f"Latent conditioning needs {rows * pairs / 2**30:,.0f} GiB for {rows:,} points "
-                f"with {count} neighbours. Use fewer neighbours, or conditioning='response'."
-            )
-        slots: Any = np.full((rows, pairs), -1, np.min_scalar_type(-count - 1))
-        closed = pair_slots(linked, slots)
-        if not closed and rows <= LARGEST_FILLED:
-            linked = np.where(np.arange(rows - 1) < positions[:-1, None], layout.order[:-1], -1)
-            picks = np.full((rows, rows + 1), count)
-            np.put_along_axis(
-                picks, np.where(latent, positions[parents], rows), np.arange(count)[None], axis=1
-            )
-            picks, slots, closed = picks[:, :-2], None, True
+    @property
+    def noise_is_additive(self) -> bool:
+        return self.latent is None
 
-        sets = np.column_stack([parents, np.arange(rows, dtype=np.int32)])
-        linked_sets = np.column_stack([linked, sets[:, -1]])
-        graph = Graph(linked, schedule(linked_sets, 1, layout.order))
-        arrays = (
-            layout,
-            sets,
-            schedule(sets, 1, layout.order),
-            graph,
-            slots,
-            picks.astype(np.min_scalar_type(count)),
-        )
-        layout, sets, steps, graph, slots, picks = jax.device_put(arrays)
-        mixed = None if np.array_equal(latent, parents >= 0) else jnp.asarray(latent)
-        return cls(
-            sites, layout, sets, steps, 1, reach, Pattern(graph, slots, closed), mixed, picks
-        )
+    def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
+        rows, problem = self.layout.rows, self._field(prior, residual[:, None])
+        mean = smoothing.posterior_mean(self.pattern, *problem, guess[rows, None])
+        return jnp.zeros_like(residual).at[rows].set(mean[:, 0])
 
     def log_density(self, prior: Prior, residual: Array) -> Array:
         return smoothing.log_density(self.pattern, *self._field(prior, residual[:, None]))
@@ -128,3 +99,31 @@ class LatentPlan(VecchiaPlan):
                 jnp.pad(weights, ((0, 0), (0, 1))), self.picks.astype(np.int32), axis=1
             )
         return smoothing.Field(weights, deviations**2, noise), shift, y
+
+
+def _posterior_pattern(order: NDArray, parents: NDArray, latent: NDArray) -> tuple[Pattern, Any]:
+    """The pattern of the posterior factor, and the `picks` of a `LatentPlan`."""
+    rows, count = parents.shape
+    positions = np.append(inverse_permutation(order), np.int32(rows))
+    ranks = np.where(latent, positions[parents], rows)
+    picks = np.argsort(ranks, axis=1, kind="stable")[:, : latent.sum(axis=1).max()]
+    picks = np.where(np.take_along_axis(latent, picks, axis=1), picks, count)
+    linked = np.take_along_axis(
+        np.pad(parents, ((0, 0), (0, 1)), constant_values=-1), picks, axis=1
+    )
+
+    pairs = linked.shape[1] * (linked.shape[1] - 1) // 2
+    if rows * pairs > _LARGEST_PAIR_TABLE:
+        raise ValueError(
+            f"Latent conditioning needs {rows * pairs / 2**30:,.0f} GiB for {rows:,} points "
+            f"with {count} neighbours. Use fewer neighbours, or conditioning='response'."
+        )
+    slots: Any = np.full((rows, pairs), -1, np.min_scalar_type(-count - 1))
+    closed = pair_slots(linked, slots)
+    if not closed and rows <= LARGEST_FILLED:
+        linked = np.where(np.arange(rows - 1) < positions[:-1, None], order[:-1], -1)
+        picks = np.full((rows, rows + 1), count)
+        np.put_along_axis(picks, ranks, np.arange(count)[None], axis=1)
+        picks, slots, closed = picks[:, :-2], None, True
+    steps = schedule(np.column_stack([linked, np.arange(rows, dtype=np.int32)]), 1, order)
+    return Pattern(Graph(linked, steps), slots, closed), picks.astype(np.min_scalar_type(count))

@@ -4,19 +4,20 @@ import math
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgp.geometry import maxmin_order
+from jaxgp.geometry import build_tree, maxmin_order
 from jaxgp.geometry.graphs import schedule
+from jaxgp.inputs import check_count
 from jaxgp.kernels import Kernel
 from jaxgp.linalg.elimination import Pattern
 from jaxgp.linalg.triangular import Graph
 from jaxgp.solvers.base import Plan, Sites, Solver
 from jaxgp.solvers.vecchia import options
 from jaxgp.solvers.vecchia.latent import LatentPlan
-from jaxgp.solvers.vecchia.plan import Layout, planning_tree
+from jaxgp.solvers.vecchia.nearness import coordinates
+from jaxgp.solvers.vecchia.plan import Layout
 from jaxgp.solvers.vecchia.prediction_sets import Reach
 
 _LONGEST_CHAIN = 1024
@@ -54,10 +55,10 @@ class MRA(Solver):
 
     def __check_init__(self) -> None:
         for count in self.knots if isinstance(self.knots, tuple) else [self.knots]:
-            options.check_count("knots", count, 0)
+            check_count("knots", count, 0)
         for name, least in (("splits", 1 if self.levels is not None else 2), ("levels", 0)):
             if getattr(self, name) is not None:
-                options.check_count(name, getattr(self, name), least)
+                check_count(name, getattr(self, name), least)
         if isinstance(self.knots, tuple) and self.levels not in (None, len(self.knots)):
             raise ValueError(f"There are {self.levels} levels, but knots for {len(self.knots)}.")
         if self.splits is None and self.knots in (0, (0,)):
@@ -92,20 +93,14 @@ class MRA(Solver):
         return (self.knots,) * levels
 
     def _plan(self, sites: Sites, X: Any, kernel: Kernel | None) -> Plan:
-        points, tree = planning_tree(X, kernel)
+        tree = build_tree(points := coordinates(X, kernel))
         layout, points = Layout.of(tree, maxmin_order(tree)), points[tree.rows]
         previous, order, regions = _chains(
             points, layout.order, self._knots_by_level(len(X)), self.splits
         )
         parents = _ancestors(previous)
-        sets = np.column_stack([parents, np.arange(len(X), dtype=np.int32)])
-        arrays = (
-            layout._replace(order=order),
-            sets,
-            Graph(parents, schedule(sets, 1, order)),
-            regions,
-        )
-        layout, sets, graph, regions = jax.device_put(arrays)
+        sets: Any = np.column_stack([parents, np.arange(len(X), dtype=np.int32)])
+        layout, graph = layout._replace(order=order), Graph(parents, schedule(sets, 1, order))
         reach = Reach(48, 0 if self.splits is None else 16, joint=False)
         return LatentPlan(
             sites,

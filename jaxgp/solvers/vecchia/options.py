@@ -1,6 +1,5 @@
 """Checks on the options of the Vecchia solvers."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,6 @@ def whole_numbers(value: Any) -> Any:
     if array.dtype.kind not in "iu":
         raise TypeError(f"Counts, orderings and neighbours must be whole numbers, not {value}.")
     return array if array.ndim else int(array)
-
-
-def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
-    """Raise unless the value is one of the names."""
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    """Raise unless the value is a whole number of at least `least`."""
-    if not isinstance(value, int) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def checked_order(order: NDArray, rows: int) -> NDArray:

@@ -7,34 +7,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgp.geometry import KDTree, build_tree
+from jaxgp.geometry import KDTree
 from jaxgp.kernels import Kernel
-from jaxgp.kernels.base import embed, neighbor_space
+from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.sets import System, information
 from jaxgp.linalg.triangular import Graph, set_rows
-from jaxgp.parameters import cast, host_float64, is_traced
 from jaxgp.solvers.base import Plan, Prior
 from jaxgp.solvers.vecchia.factor import Factor
 from jaxgp.solvers.vecchia.prediction_sets import Reach
-
-
-def planning_tree(X: Any, kernel: Kernel | None) -> tuple[NDArray, KDTree]:
-    """The sites in the kernel's geometry, and a tree of them."""
-    if is_traced((X, kernel)):
-        raise TypeError("This solver plans on the host: call plan(X) outside jit, grad and vmap.")
-    points = np.asarray(X, np.float64)
-    if kernel is not None:
-        with host_float64():
-            kernel.check_domain(points, kernel.diagonal)
-            points = np.asarray(neighbor_space(cast(kernel, np.float64), points))
-    return points, build_tree(points)
 
 
 class Layout(NamedTuple):
@@ -61,7 +47,7 @@ class VecchiaPlan(Plan):
 
     layout: Layout
     sets: Array  # nodes, with the targets last; with one target, set i is node i's
-    steps: Array  # an order in which to sweep over the nodes
+    steps: Any  # an order in which to sweep over the nodes
     targets: int = eqx.field(static=True)
     reach: Reach = eqx.field(static=True)
 
@@ -86,9 +72,23 @@ class VecchiaPlan(Plan):
         sets = jnp.column_stack([graph.parents, jnp.arange(len(prior.X), dtype=np.int32)])
         return Factor(self.layout.rows, graph, *conditionals.regress(*system[:3], sets))
 
-    def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
-        factor = self.factor(Prior(kernel, X, jnp.zeros_like(X[:, 0])))
-        return factor.colour(jax.random.normal(key, (len(X), count), X.dtype)).T
+    def colour(self, kernel: Kernel, X: Array, white: Array) -> Array:
+        return self.factor(Prior(kernel, X, jnp.zeros_like(X[:, 0]))).colour(white)
+
+    def whiten(self, prior: Prior, residual: Array) -> Array:
+        system, nodes = (
+            self._system(prior, residual[:, None]),
+            self.sets[:, -self.targets :].ravel(),
+        )
+        whitened = conditionals.whiten(system, self.sets, self.targets)[1][:, 0]
+        rows = jnp.where(nodes < 0, -1, self.layout.rows[nodes])
+        return set_rows(jnp.zeros_like(residual), rows, whitened)
+
+    def leave_one_out(self, prior: Prior, residual: Array) -> tuple[Array, Array]:
+        if self.noise_is_additive:
+            return super().leave_one_out(prior, residual)
+        factor = self.factor(prior)
+        return factor.precision_times(residual), factor.precision_diagonal
 
     def information(self, prior_at: Callable[[Array], Prior], theta: Array) -> Array:
         return information(

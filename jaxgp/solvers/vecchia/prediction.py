@@ -1,7 +1,8 @@
 """Prediction and conditional simulation: new points extend the conditioning graph."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,8 +14,10 @@ from jaxgp.kernels.base import embed, neighbor_space
 from jaxgp.kernels.stationary import root
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.triangular import Graph, solve, spread, weighted_sum
+from jaxgp.parameters import is_traced
 from jaxgp.solvers.base import Conditioned, Prior, cross_products, latent_jitter
 from jaxgp.solvers.target import Target
+from jaxgp.solvers.vecchia import nearness
 from jaxgp.solvers.vecchia.prediction_sets import Known, Links, Reach, colour_count, find_links
 from jaxgp.solvers.vecchia.smoothing import Smoothed
 
@@ -56,17 +59,23 @@ class SparseConditioned(Conditioned):
     reach: Reach = eqx.field(static=True)
     latents: Latents | None = None  # what new points condition on, if not the observations
     own: Latents | None = None  # the posterior at the training sites
+    mesh: Any = eqx.field(default=None, static=True)
+    prepared: tuple[Links, Links] | None = None  # for marginals, and for joint questions
+
+    def plan(self, X_new: Any) -> tuple[Links, Links]:
+        counts = self._marginal_earlier(), self._joint_earlier()
+        links = {count: jax.device_put(self._links(X_new, count)) for count in set(counts)}
+        return links[counts[0]], links[counts[1]]
+
+    def planned(self, preparation: Any) -> Self:
+        return dataclasses.replace(self, prepared=preparation)
 
     def marginals(self, X_new: Any, target: Target) -> tuple[Array, Array]:
+        if self.prepared and target == Target():
+            return self.marginals_on(self.prepared[0], X_new, target)
         plain = self if target == Target() else dataclasses.replace(self, latents=None)
-        # With all the training points in its set, a point learns nothing from other new ones.
-        complete = self.reach.observed >= len(self.order) or (
-            self.latents and self.latents.regions is not None
-        )
-        earlier = self.reach.earlier if self.reach.joint and not complete else 0
-        return plain.marginals_on(
-            plain._links(X_new, earlier, target.terms is not None), X_new, target
-        )
+        links = plain._links(X_new, self._marginal_earlier(), target.terms is not None)
+        return plain.marginals_on(links, X_new, target)
 
     def draws(self, key: Array, X_new: Array, count: int) -> Array:
         return self._draws(self._joint_links(X_new), key, X_new, count)
@@ -106,24 +115,38 @@ class SparseConditioned(Conditioned):
         both = extension.sweep(jnp.hstack([means, sources]))
         return both[:, : means.shape[1]], both[:, means.shape[1] :]
 
-    def _joint_links(self, X_new: Array) -> Links:
-        complete = self.reach.observed >= len(self.order)
-        return self._links(
-            X_new, max(self.reach[:2]) if complete and self.reach.earlier else self.reach.earlier
+    def _marginal_earlier(self) -> int:
+        # With all the training points in its set, a point learns nothing from other new ones.
+        complete = self.reach.observed >= len(self.order) or (
+            self.latents and self.latents.regions is not None
         )
+        return self.reach.earlier if self.reach.joint and not complete else 0
+
+    def _joint_earlier(self) -> int:
+        complete = self.reach.observed >= len(self.order)
+        return max(self.reach[:2]) if complete and self.reach.earlier else self.reach.earlier
+
+    def _joint_links(self, X_new: Array) -> Links:
+        return self.prepared[1] if self.prepared else self._links(X_new, self._joint_earlier())
 
     def _links(self, X_new: Any, earlier: int, at_all_scales: bool = False) -> Links:
         known = Known(self.order)
         if self.latents is not None:
-            known = Known(
-                self.order, self.latents.smoothed.pattern.graph.parents, self.latents.regions
-            )
+            parents = self.latents.smoothed.pattern.graph.parents
+            known = Known(self.order, parents, self.latents.regions)
         counts = min(self.reach.observed, len(self.order)), min(earlier, len(X_new) - 1)
-        return find_links(self._coordinates(X_new), known, *counts, at_all_scales)
+        (points, X), kernel = self._places(X_new), self.prior.kernel
+        # A callback cannot call JAX for correlations, so a traced search goes by distance.
+        if self.reach.by_correlation and not is_traced((X, kernel)):
+            metric: Any = functools.partial(nearness.by_correlation, kernel=kernel)
+            return find_links(metric, (points, X), known, *counts, at_all_scales)
+        places = points, nearness.output_numbers(X, kernel)
+        return find_links(nearness.by_distance, places, known, *counts, at_all_scales)
 
     @eqx.filter_jit
-    def _coordinates(self, X_new: Array) -> Array:
-        return neighbor_space(self.prior.kernel, jnp.concatenate([self.prior.X, X_new]))
+    def _places(self, X_new: Array) -> tuple[Array, Array]:
+        X = jax.lax.stop_gradient(jnp.concatenate([self.prior.X, X_new]))
+        return neighbor_space(self.prior.kernel, X), X
 
     def _known_means(self) -> Array:
         return (
@@ -148,7 +171,7 @@ class SparseConditioned(Conditioned):
         sets = jnp.column_stack(
             [links.observed, earlier, first + jnp.arange(len(X_new), dtype=np.int32)]
         )
-        weights, deviations = conditionals.regress(kernel, points, diagonal, sets)
+        weights, deviations = conditionals.regress(kernel, points, diagonal, sets, self.mesh)
         shocks = root(jnp.maximum(deviations**2 - own, 0.0))
         split = links.observed.shape[1]
         return Extension(links, weights[:, :split], weights[:, split:], shocks)

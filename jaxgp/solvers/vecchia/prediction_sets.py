@@ -1,13 +1,15 @@
 """What each new point conditions on. This runs on the host, in shapes known beforehand."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgp.geometry import build_tree, maxmin_order, nearest, nearest_earlier
+from jaxgp.geometry import build_tree
 from jaxgp.geometry.graphs import colour, schedule
+from jaxgp.geometry.metrics import Metric, nearest_earlier
 from jaxgp.parameters import is_traced
 
 _EXACT_VARIANCES_UP_TO = 1024  # latent values; each then has a colour of its own
@@ -21,12 +23,13 @@ class Reach(NamedTuple):
     observed: int  # training points
     earlier: int  # other new points
     joint: bool  # whether means and variances use those others, as draws always do
+    by_correlation: bool = False
 
 
 class Known(NamedTuple):
     """The training side of a search, by node."""
 
-    order: Any  # (n,)
+    order: Any  # (n,), ending in -1 if the plan is padded
     parents: Any = None  # (n, w) of the latent values, if new points condition on those
     regions: Any = None  # as in `LatentPlan`
 
@@ -61,34 +64,46 @@ def ring_sizes(rows: int, count: int) -> list[tuple[slice, int]]:
 
 
 def find_links(
-    coordinates: Any, known: Known, observed: int, earlier: int, at_all_scales: bool
+    metric_of: Callable[..., Metric],
+    places: Any,
+    known: Known,
+    observed: int,
+    earlier: int,
+    at_all_scales: bool,
 ) -> Links:
-    """Link the new points, which follow the training nodes in `coordinates`."""
-    rows, latent = len(known.order), known.parents is not None
-    new = len(coordinates) - rows
-    rings = ring_sizes(rows, observed) if at_all_scales else [(slice(None), observed)]
+    """Link the new points, which follow the training nodes in `metric_of(*places)`."""
+    rows, latent, traced = len(known.order), known.parents is not None, is_traced((places, known))
+    new = len(places[0]) - rows
+    real = rows if traced else int(np.count_nonzero(np.asarray(known.order) >= 0))
+    rings = ring_sizes(real, observed) if at_all_scales else [(slice(real), observed)]
     width = (
         sum(count for _, count in rings) if known.regions is None else known.parents.shape[1] + 1
     )
     latent_values = new + rows * latent
     colours = colour_count(latent_values, earlier + width * latent)
-    traced = is_traced((coordinates, known))
     # One point per step is the only schedule whose shape never changes, and suits a CPU.
     in_levels = not traced and jax.default_backend() != "cpu"
 
-    def search(coordinates: Any, known: Known) -> Links:
-        points, known = np.asarray(coordinates, np.float64), jax.tree.map(np.asarray, known)
-        old, fresh = points[:rows], points[rows:]
+    def search(places: Any, known: Known) -> Links:
+        metric = metric_of(*jax.tree.map(lambda place: np.asarray(place, np.float64), places))
+        known, points = jax.tree.map(np.asarray, known), metric.points
+        # Searches are much quicker when each is near the last, in space and in memory.
+        visits = build_tree(points[rows:]).rows
+
+        def nearest_among(candidates: NDArray, count: int) -> NDArray:
+            ranks, found = np.argsort(candidates).astype(np.int32), np.empty((new, count), np.int32)
+            limits = np.full(new, len(candidates), np.int32)
+            places = metric.among(candidates[ranks])(ranks, rows + visits, limits, count)
+            found[visits] = np.append(candidates[ranks], -1)[places]
+            return found
+
         if known.regions is None:
-            sets = np.hstack(
-                [_nearest_among(old, known.order[ring], fresh, count) for ring, count in rings]
-            )
+            sets = np.hstack([nearest_among(known.order[ring], count) for ring, count in rings])
         else:
-            tails = known.regions[_nearest_among(old, np.flatnonzero(known.regions >= 0), fresh, 1)]
+            tails = known.regions[nearest_among(np.flatnonzero(known.regions >= 0), 1)]
             sets = np.hstack([tails, known.parents[tails[:, 0]]])
-        order, others = _among_themselves(
-            fresh, np.sum((fresh - old[sets[:, 0]]) ** 2, axis=1), earlier
-        )
+        gaps = np.sum((points[rows:] - points[sets[:, 0]]) ** 2, axis=1)
+        order, others = _among_themselves(metric, rows, visits, gaps, earlier)
         if known.regions is not None:
             others[sets[others, 0] != sets[:, :1]] = -1
         own = np.arange(new, dtype=np.int32)[:, None]
@@ -111,25 +126,20 @@ def find_links(
         )
 
     if not traced:
-        return search(coordinates, known)
+        return search(places, known)
     shapes = (new, width), (new, earlier), (new, 1), (latent_values,)
     results = Links(*(jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes))
-    return jax.pure_callback(search, results, coordinates, known, vmap_method="sequential")
+    return jax.pure_callback(search, results, places, known, vmap_method="sequential")
 
 
-def _nearest_among(points: NDArray, candidates: NDArray, queries: NDArray, count: int) -> NDArray:
-    # Searches are much quicker when each is near the last, in space and in memory.
-    candidates, visits = np.sort(candidates), build_tree(queries).rows
-    tree, found = build_tree(points[candidates]), np.empty((len(queries), count), np.int32)
-    found[visits] = candidates[nearest(tree, queries[visits], count)]
-    return found
-
-
-def _among_themselves(points: NDArray, gaps: NDArray, count: int) -> tuple[NDArray, NDArray]:
+def _among_themselves(
+    metric: Metric, first: int, visits: NDArray, gaps: NDArray, count: int
+) -> tuple[NDArray, NDArray]:
     """An order that continues the training one, and each point's nearest predecessors in it."""
-    found = np.empty((len(points), count), np.int32)
+    found = np.empty((len(visits), count), np.int32)
     if not count:
-        return np.arange(len(points), dtype=np.int32), found
-    order = maxmin_order(tree := build_tree(points), gaps)
-    found[tree.rows] = nearest_earlier(tree, order, count)
+        return np.arange(len(visits), dtype=np.int32), found
+    order = metric.order(first + np.arange(len(visits)), gaps)
+    places = nearest_earlier(metric, first + visits, np.argsort(visits)[order], count)
+    found[visits] = np.append(visits, -1)[places]
     return order, found

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.linalg.elimination import Pattern, Update, eliminate, selected_inverse
+from jaxgp.linalg.iterative import conjugate_gradients
 from jaxgp.linalg.sets import LOG_TWO_PI
 from jaxgp.linalg.triangular import solve, spread, weighted_sum
-
-_MOST_ITERATIONS = 300
 
 
 class Field(NamedTuple):
@@ -59,12 +58,13 @@ class Smoothed(NamedTuple):
         """From (n, c) standard normal values to deviations from the posterior mean."""
         return solve(self.pattern.graph, self.weights, jnp.sqrt(self.variances)[:, None] * whitened)
 
-    def misfits(self, whitened: Array) -> Array:
-        """The (2n, c) standardised residuals of `colour(whitened)`: prior, then data.
+    def misfits(self, whitened: Array, field: Array | None = None) -> Array:
+        """The (2n, c) standardised residuals of `field = colour(whitened)`: prior, then data.
 
         Where the factorisation is exact, this map is orthogonal.
         """
-        field, deviation = self.colour(whitened), jnp.sqrt(self.prior.variances)[:, None]
+        field = self.colour(whitened) if field is None else field
+        deviation = jnp.sqrt(self.prior.variances)[:, None]
         drift = weighted_sum(self.pattern.graph.parents, self.update.correction, field)
         own = whitened * jax.lax.rsqrt(self.update.shrinkage)[:, None] - deviation * drift
         return jnp.concatenate([own, field * jax.lax.rsqrt(self.prior.noise)[:, None]])
@@ -89,9 +89,7 @@ class Smoothed(NamedTuple):
     def loadings(self, weights: Array) -> Array:
         """R such that RᵀR is the exact posterior covariance of weightsᵀ f, for (n, c) weights."""
         whitened = self._uncolour(weights)
-        return (
-            whitened if self.pattern.closed else self.misfits(self._refinement(whitened, whitened))
-        )
+        return whitened if self.pattern.closed else self.misfits(self._solved(whitened))
 
     def _uncolour(self, weights: Array) -> Array:
         """The transpose of `colour`."""
@@ -99,42 +97,36 @@ class Smoothed(NamedTuple):
             self.pattern.graph, self.weights, weights, transposed=True
         )
 
-    def best(self, wanted: Array) -> tuple[Array, Array]:
-        """The (n, c) field whose misfits are nearest to `wanted`, and what is left of those."""
-        whitened = self.pulled_back(wanted)
-        if not self.pattern.closed:
-            whitened += self._refinement(
-                self.pulled_back(wanted - self.misfits(whitened)), whitened
-            )
-        return self.colour(whitened), wanted - self.misfits(whitened)
+    def best(self, wanted: Array, guess: Array | None = None) -> tuple[Array, Array]:
+        """The (n, c) field whose misfits are nearest to `wanted`, and what is left of those.
+
+        Given a guess, an incomplete factor only shrinks its error some thousandfold.
+        """
+        if self.pattern.closed:
+            whitened = self.pulled_back(wanted)
+        elif guess is None:
+            whitened = self._solved(self.pulled_back(wanted))
+        else:
+            whitened = guess - weighted_sum(self.pattern.graph.parents, self.weights, guess)
+            whitened *= jax.lax.rsqrt(self.variances)[:, None]
+            whitened += self._solved(self.pulled_back(wanted - self.misfits(whitened, guess)), 1e-3)
+        field = self.colour(whitened)
+        return field, wanted - self.misfits(whitened, field)
 
     def wanted(self, shift: Array, y: Array) -> Array:
         """The misfits of a field that meets both the (n, c) shifts and the data."""
         return jnp.concatenate([shift, y]) * jax.lax.rsqrt(jnp.concatenate(self.prior[1:]))[:, None]
 
-    def _refinement(self, gradient: Array, guess: Array) -> Array:
-        """Conjugate gradients, which the incomplete factor preconditions. Failure gives NaN."""
-        tolerance = (
-            float(jnp.finfo(gradient.dtype).eps) ** 0.38
-        )  # about 1e-6, of a small correction
-        sizes = jax.lax.stop_gradient(
-            jnp.linalg.norm(gradient, axis=0) + tolerance * jnp.linalg.norm(guess, axis=0)
-        )
-        sizes = jnp.where(sizes > 0, sizes, 1.0)[None]
+    def _solved(self, right: Array, tolerance: float = 0.0) -> Array:
+        """Solve the normal equations, which the incomplete factor brings near the identity."""
+        tolerance = max(tolerance, float(jnp.finfo(right.dtype).eps) ** 0.55)
+        return conjugate_gradients(lambda x: self.pulled_back(self.misfits(x)), right, tolerance)
 
-        def normal(x: Array) -> Array:
-            return self.pulled_back(self.misfits(x))
-
-        def iterate(operator: Any, right: Array) -> Array:
-            x, _ = jax.scipy.sparse.linalg.cg(
-                operator, right, tol=tolerance, maxiter=_MOST_ITERATIONS
-            )
-            solved = jnp.linalg.norm(operator(x) - right) <= tolerance**0.5 * jnp.linalg.norm(right)
-            return jnp.where(solved, x, jnp.nan)
-
-        return sizes * jax.lax.custom_linear_solve(
-            normal, gradient / sizes, iterate, symmetric=True
-        )
+    def pulls(self, leftover: Array) -> tuple[Array, Array]:
+        """From what `best` leaves: the prior's residuals over d, and the data's over the noise."""
+        pull = -jnp.split(leftover, 2)[0] * jax.lax.rsqrt(self.prior.variances)[:, None]
+        # The second follows from the first with no cancellation.
+        return pull, pull - spread(self.pattern.graph.parents, self.prior.weights, pull)
 
     def log_density(self, leftover: Array) -> Array:
         """Log p(y), from what `best` leaves of one column."""
@@ -163,8 +155,7 @@ def _derivative_from_moments(primals: Any, tangents: Any) -> tuple[Array, Array]
         pattern, smoothed.weights, smoothed.variances, update.correction
     )
 
-    pull = -leftover[: len(y)] * jax.lax.rsqrt(field.variances)[:, None]
-    push = pull - spread(parents, field.weights, pull)  # (y - mean) / noise, without cancellation
+    pull, push = smoothed.pulls(leftover)
     certainty = update.precision / update.shrinkage - jnp.sum(update.correction * spreads, axis=1)
     slopes = Field(
         jnp.where(parents >= 0, pull * mean[:, 0][parents] - spreads, 0.0),
@@ -175,3 +166,23 @@ def _derivative_from_moments(primals: Any, tangents: Any) -> tuple[Array, Array]
     return smoothed.log_density(leftover), functools.reduce(
         jnp.add, (jnp.sum(a * b) for a, b in pairs)
     )
+
+
+@jax.custom_jvp
+def posterior_mean(pattern: Pattern, field: Field, shift: Array, y: Array, guess: Array) -> Array:
+    """The (n, 1) mean of the field given the data, from a guess as in `Smoothed.best`."""
+    smoothed = Smoothed.of(pattern, field)
+    return smoothed.best(smoothed.wanted(shift, y), guess)[0]
+
+
+@posterior_mean.defjvp
+def _derivative_by_smoothing(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Any change to the field moves the mean as some change to the shift and the data would.
+    (pattern, field, shift, y, guess), (_, change, shift_dot, y_dot, _) = primals, tangents
+    smoothed, parents = Smoothed.of(pattern, field), pattern.graph.parents
+    mean, leftover = smoothed.best(smoothed.wanted(shift, y), guess)
+    pull, push = smoothed.pulls(leftover)
+    shift_dot += weighted_sum(parents, change.weights, mean) + change.variances[:, None] * pull
+    y_dot += field.noise[:, None] * spread(parents, change.weights, pull)
+    y_dot -= change.noise[:, None] * push
+    return mean, smoothed.best(smoothed.wanted(shift_dot, y_dot))[0]

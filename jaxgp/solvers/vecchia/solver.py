@@ -6,15 +6,18 @@ import equinox as eqx
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgp.geometry import KDTree, nearest_earlier
+from jaxgp.geometry import build_tree
 from jaxgp.geometry.blocks import group_into_blocks, nearest_earlier_to_blocks
 from jaxgp.geometry.graphs import sparse_general_split
+from jaxgp.geometry.metrics import Metric, nearest_earlier
 from jaxgp.geometry.orderings import ORDERINGS
+from jaxgp.geometry.similarity import Similarity
+from jaxgp.inputs import check_choice, check_count
 from jaxgp.kernels import Kernel
 from jaxgp.solvers.base import Plan, Sites, Solver
-from jaxgp.solvers.vecchia import options
+from jaxgp.solvers.vecchia import nearness, options
 from jaxgp.solvers.vecchia.latent import LatentPlan
-from jaxgp.solvers.vecchia.plan import Layout, planning_tree
+from jaxgp.solvers.vecchia.plan import Layout
 from jaxgp.solvers.vecchia.prediction_sets import Reach
 from jaxgp.solvers.vecchia.response import ResponsePlan
 
@@ -32,7 +35,9 @@ class Vecchia(Solver):
             ones as keep the posterior sparse (`"sgv"`).
         block_size: With `"response"`, so many nearby points share one Cholesky
             factorisation. Each conditions on the block's m neighbours and its earlier points.
-        selection: The m `"nearest"` earlier points, or the m `"previous"` ones.
+        selection: The m `"nearest"` earlier points in the kernel's geometry, those of greatest
+            `"correlation"`, or the `"previous"` ones. A kernel with no geometry gets
+            correlation by default, if that would change its neighbours.
         prediction: `"joint"`: new points also condition on each other, which matters inside
             gaps. `"local"`: each is kriged on its own.
         prediction_neighbors: How many training points each new point conditions on.
@@ -58,15 +63,19 @@ class Vecchia(Solver):
 
     def __check_init__(self) -> None:
         if np.ndim(self.neighbors) != 2:
-            options.check_count("neighbors, unless it is an (n, m) array,", self.neighbors, 0)
+            check_count("neighbors, unless it is an (n, m) array,", self.neighbors, 0)
         if np.ndim(self.ordering) != 1:
-            options.check_choice("ordering, unless it is an (n,) array,", self.ordering, ORDERINGS)
-        options.check_choice("conditioning", self.conditioning, ("response", "latent", "sgv"))
-        options.check_choice("selection", self.selection, ("nearest", "previous"))
-        options.check_choice("prediction", self.prediction, ("joint", "local"))
-        options.check_count("block_size", self.block_size, 1)
+            check_choice("ordering, unless it is an (n,) array,", self.ordering, ORDERINGS)
+        check_choice("conditioning", self.conditioning, ("response", "latent", "sgv"))
+        check_choice("selection", self.selection, ("nearest", "correlation", "previous"))
+        if self.selection == "correlation" and not (self.uses_geometry() and self._coarse_first()):
+            raise ValueError(
+                "Neighbours by correlation need a number of them, and maxmin or random ordering."
+            )
+        check_choice("prediction", self.prediction, ("joint", "local"))
+        check_count("block_size", self.block_size, 1)
         if self.prediction_neighbors is not None:
-            options.check_count("prediction_neighbors", self.prediction_neighbors, 1)
+            check_count("prediction_neighbors", self.prediction_neighbors, 1)
         if self.block_size > 1 and not (self.conditioning == "response" and self.uses_geometry()):
             raise ValueError(
                 "Blocks need conditioning='response' and a number of nearest neighbours."
@@ -78,41 +87,57 @@ class Vecchia(Solver):
         return self.neighbors if isinstance(self.neighbors, int) else self.neighbors.shape[1]
 
     def uses_geometry(self) -> bool:
-        return isinstance(self.neighbors, int) and self.selection == "nearest"
+        return isinstance(self.neighbors, int) and self.selection != "previous"
 
     def _plan(self, sites: Sites, X: Any, kernel: Kernel | None) -> Plan:
-        points, tree = planning_tree(X, kernel)
+        metric = self._metric(X, kernel)
         if isinstance(self.ordering, str):
-            order = ORDERINGS[self.ordering](np.asarray(X), points, tree, self.seed)
+            order = ORDERINGS[self.ordering](np.asarray(X), metric, self.seed)
         else:
             order = options.checked_order(self.ordering, len(X))
-        layout = Layout.of(tree, order)
         # From here on, points go by their nodes.
-        points, tree = points[tree.rows], tree._replace(rows=np.arange(len(X), dtype=np.int32))
+        layout = Layout.of(build_tree(metric.points), order)
+        reach = self._reach(len(X))._replace(by_correlation=isinstance(metric, Similarity))
 
         if self.block_size > 1:
-            blocks = group_into_blocks(points, layout.order, min(self.block_size, len(X)))
-            count = min(self.count, blocks.size - blocks.shape[1])
-            sets = np.hstack([nearest_earlier_to_blocks(tree, points, blocks, count), blocks])
-            layout = layout._replace(order=blocks.ravel()[: len(X)])
-            return ResponsePlan.of(sites, layout, sets, blocks.shape[1], self._reach(len(X)))
-        parents = self._parents(tree, points, layout.order)
-        if self.conditioning == "response":
-            return ResponsePlan.of(
-                sites, layout, np.column_stack([parents, tree.rows]), 1, self._reach(len(X))
+            points, size = metric.points[layout.rows], min(self.block_size, len(X))
+            blocks, search = (
+                group_into_blocks(points, layout.order, size),
+                metric.among(layout.rows),
             )
-        latent = (
-            sparse_general_split(parents, layout.order)
-            if self.conditioning == "sgv"
-            else parents >= 0
-        )
-        return LatentPlan.of(sites, layout, parents, latent, self._reach(len(X)))
+            count = min(self.count, blocks.size - size)
+            sets = np.hstack(
+                [nearest_earlier_to_blocks(search, layout.rows, blocks, count), blocks]
+            )
+            layout = layout._replace(order=blocks.ravel()[: len(X)])
+            return ResponsePlan.of(sites, layout, sets, size, reach)
+        parents = self._parents(metric, layout)
+        if self.conditioning == "response":
+            sets = np.column_stack([parents, np.arange(len(X), dtype=np.int32)])
+            return ResponsePlan.of(sites, layout, sets, 1, reach)
+        sgv = self.conditioning == "sgv"
+        latent = sparse_general_split(parents, layout.order) if sgv else parents >= 0
+        return LatentPlan.of(sites, layout, parents, latent, reach)
 
-    def _parents(self, tree: KDTree, points: NDArray, order: NDArray) -> NDArray:
+    def _metric(self, X: Any, kernel: Kernel | None) -> Metric:
+        points = nearness.coordinates(X, kernel)
+        if self.selection == "correlation" or (
+            self.uses_geometry() and self._coarse_first() and nearness.needs_correlation(X, kernel)
+        ):
+            if kernel is None:
+                raise ValueError("Neighbours by correlation need the kernel: call plan(X, kernel).")
+            return nearness.by_correlation(points, X, kernel)
+        return nearness.by_distance(points, nearness.output_numbers(X, kernel))
+
+    def _coarse_first(self) -> bool:
+        return isinstance(self.ordering, str) and self.ordering in ("maxmin", "random")
+
+    def _parents(self, metric: Metric, layout: Layout) -> NDArray:
         """The (n, m) nodes that each node conditions on."""
+        order = layout.order
         count = min(self.count, len(order) - 1)
         if self.uses_geometry():
-            return nearest_earlier(tree, order, count)
+            return nearest_earlier(metric, layout.rows, order, count)
         if isinstance(self.neighbors, int):
             lags = np.arange(1, count + 1, dtype=np.int32)
             positions: Any = np.maximum(np.arange(len(order), dtype=np.int32)[:, None] - lags, -1)
@@ -123,7 +148,9 @@ class Vecchia(Solver):
         if self.conditioning != "sgv":
             return parents
         # Its rule breaks ties by nearness.
-        squares = sum((column[parents] - column[:, None]) ** 2 for column in points.T)
+        squares = sum(
+            (column[parents] - column[:, None]) ** 2 for column in metric.points[layout.rows].T
+        )
         return np.take_along_axis(parents, np.argsort(squares, axis=1, kind="stable"), axis=1)
 
     def _reach(self, rows: int) -> Reach:

@@ -1,72 +1,89 @@
-"""How observations arise from the latent function."""
+"""Gaussian noise, on the scale of the data or of a transform of them."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgp.parameters import Component, Parameter, is_traced, known, namespace, non_negative, real
+from jaxgp.likelihoods.base import Likelihood, LogLink
+from jaxgp.linalg.sets import normal_log_density
+from jaxgp.outputs import for_output
+from jaxgp.parameters import Parameter, is_traced, known, namespace, non_negative, real
 
-_HERMITE = np.polynomial.hermite_e.hermegauss(24)
 
-
-class Gaussian(Component):
+class Gaussian(Likelihood):
     """y = f(x) + ε, with independent ε ~ N(0, variance).
 
     One number is learned by a fit. A vector holds a known variance for each row.
 
     Example:
+        >>> import numpy as np
         >>> from jaxgp import likelihoods
-        >>> likelihoods.Gaussian(variance=0.25).noise(2).tolist()
+        >>> likelihoods.Gaussian(variance=0.25).noise(np.zeros((2, 1))).tolist()
         [0.25, 0.25]
     """
 
+    log_concave: ClassVar[bool] = True
     variance: Parameter = non_negative(0.1)
 
-    @property
-    def per_row(self) -> bool:
-        """Whether each row has its own, known, variance."""
-        return np.ndim(self.variance) > 0
+    def row_fields(self) -> tuple[str, ...]:
+        return ("variance",)
 
-    def known_fields(self) -> tuple[str, ...]:
-        return super().known_fields() + (("variance",) if self.per_row else ())
+    def noise(self, X: Any) -> Any:
+        """The (n,) noise variances at (n, d) sites."""
+        self.check_rows(len(X))
+        xp = namespace((self.variance, X))
+        return xp.broadcast_to(xp.ravel(self.variance), (len(X),))
 
-    def check_rows(self, rows: int) -> None:
-        """Raise unless the variance suits data with so many rows."""
-        if np.shape(self.variance) not in ((), (rows,), (rows, 1)):
-            raise ValueError(
-                f"The noise variance has shape {np.shape(self.variance)}, "
-                f"but the data have {rows} rows."
-            )
-
-    def noise(self, rows: int) -> Array:
-        """The (rows,) noise variances."""
-        self.check_rows(rows)
-        return jnp.broadcast_to(jnp.ravel(self.variance), (rows,))
-
-    def check_response(self, y: Any) -> None:
-        """Raise if some observation is impossible."""
+    def log_density(self, y: Array, f: Array) -> Array:
+        (z, log_jacobian), deviation = self.transform(y), jnp.sqrt(self.variance)
+        return normal_log_density(deviation, (z - f) / deviation) + log_jacobian
 
     def for_response(self, y: NDArray) -> Self:
         """The likelihood from which a fit to these observations should learn."""
         return self
 
     def transform(self, y: Any) -> tuple[Any, Any]:
-        """The observations on the scale where the noise is Gaussian, and the log Jacobian."""
-        return y, 0.0
+        """The observations on the scale where the noise is Gaussian, and each log Jacobian."""
+        return y, 0.0 * y
 
-    def inverse(self, z: Any) -> Any:
-        """From the Gaussian scale back to that of the observations; it is increasing."""
-        return z
+    def rough_latent(self, y: Any) -> Any:
+        return self.transform(y)[0]
 
-    def moments(self, mean: Any, variance: Any) -> tuple[Any, Any]:
-        """The mean and variance of `inverse(z)` for z ~ N(mean, variance)."""
-        return mean, variance
+    def at_scale(self, variance: Any) -> Self:
+        return self.replace(variance=np.full(np.shape(self.variance), np.mean(variance)))
 
 
-class LogNormal(Gaussian):
+class GaussianByOutput(Gaussian):
+    """Gaussian noise with a learned variance for each output, named by the last input.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxgp import likelihoods
+        >>> likelihoods.GaussianByOutput([0.1, 0.5]).noise(np.array([[7.0, 1.0]])).tolist()
+        [0.5]
+    """
+
+    def __check_init__(self) -> None:
+        if np.ndim(self.variance) != 1:
+            raise ValueError(f"Give a list of variances, one per output, not {self.variance}.")
+
+    def row_fields(self) -> tuple[str, ...]:
+        return ()
+
+    def noise(self, X: Any) -> Any:
+        return for_output(self.variance, X)
+
+    def at_scale(self, variance: Any) -> Self:
+        return self.replace(variance=np.resize(variance, self.variance.shape))
+
+    def domain(self) -> str:
+        return f"an output from 0 to {len(self.variance) - 1} in the last column"
+
+
+class LogNormal(Gaussian, LogLink):
     """log y = f(x) + ε, with ε ~ N(0, variance), for positive data.
 
     The likelihood includes the Jacobian, so it is a density of y and compares with others.
@@ -78,20 +95,11 @@ class LogNormal(Gaussian):
     """
 
     def check_response(self, y: Any) -> None:
-        if not is_traced(y) and len(rows := np.flatnonzero(np.asarray(y) <= 0)):
-            name, value = type(self).__name__, np.asarray(y)[rows[0]]
-            raise ValueError(f"{name} needs positive data, but y is {value} in row {rows[0]}.")
+        self.require("positive data", y, lambda y: y <= 0)
 
     def transform(self, y: Any) -> tuple[Any, Any]:
         z = namespace(y).log(y)
-        return z, -z.sum()
-
-    def inverse(self, z: Any) -> Any:
-        return namespace(z).exp(z)
-
-    def moments(self, mean: Any, variance: Any) -> tuple[Any, Any]:
-        average = self.inverse(mean + variance / 2)
-        return average, average**2 * namespace(variance).expm1(variance)
+        return z, -z
 
 
 class BoxCox(LogNormal):
@@ -120,7 +128,7 @@ class BoxCox(LogNormal):
         xp = namespace((self, y))
         logs = xp.log(y / self.scale)
         ratio = _over_argument(xp, xp.expm1, self.power * logs, (1 / 2, 1 / 6, 1 / 24))
-        return logs * ratio, xp.sum(self.power * logs - xp.log(y))
+        return logs * ratio, self.power * logs - xp.log(y)
 
     def inverse(self, z: Any) -> Any:
         xp = namespace((self, z))
@@ -131,12 +139,7 @@ class BoxCox(LogNormal):
         return xp.where(beyond, xp.where(self.power > 0, 0.0, xp.inf), self.scale * xp.exp(logs))
 
     def moments(self, mean: Any, variance: Any) -> tuple[Any, Any]:
-        xp = namespace((self, mean, variance))
-        nodes, weights = (xp.asarray(part, mean.dtype)[None] for part in _HERMITE)
-        values = self.inverse(mean[:, None] + xp.sqrt(variance)[:, None] * nodes)
-        average = xp.sum(weights * values, axis=1) / weights.sum()
-        centre = xp.where(xp.isfinite(average), average, 0.0)[:, None]
-        return average, xp.sum(weights * (values - centre) ** 2, axis=1) / weights.sum()
+        return Likelihood.moments(self, mean, variance)
 
 
 def _over_argument(xp: Any, function: Any, u: Any, series: tuple[float, float, float]) -> Any:

@@ -1,7 +1,4 @@
-"""Pictures of fits, posteriors and kernels. It needs matplotlib, from the `plot` extra.
-
-Each function draws on the axes given, or on a new figure, and returns the axes.
-"""
+"""Pictures of fits, posteriors and kernels."""
 
 from typing import Any
 
@@ -14,22 +11,16 @@ from jaxgp.inputs import as_points
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.algebra import terms_of
 from jaxgp.parameters import host_float64
+from jaxgp.plot.canvas import new_axes, thinning
 from jaxgp.posterior import Posterior
 from jaxgp.prediction import Prediction
-
-try:
-    from matplotlib import pyplot
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("jaxgp.plot needs matplotlib: pip install matplotlib") from error
-
-_MOST_DOTS = 5000
 
 
 def band(
     t: Any, prediction: Prediction, *, level: float = 0.95, ax: Any = None, **style: Any
 ) -> Any:
     """A prediction's median at the (k,) inputs `t`, in its interval. `style` goes to the line."""
-    ax, (t, order) = ax or _axes(), _ascending(t)
+    ax, (t, order) = ax or new_axes(), _ascending(t)
     (line,) = ax.plot(t, np.asarray(prediction.median)[order], **style)
     low, high = (np.asarray(end)[order] for end in prediction.interval(level))
     ax.fill_between(t, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
@@ -65,7 +56,7 @@ def curve(
     t, order = _ascending(t)
     ax.plot(t, np.asarray(paths).T[order], color="C0", linewidth=0.6, alpha=0.6)
     if isinstance(fit, Fit):
-        some = slice(None, None, 1 + len(fit.data.y) // _MOST_DOTS)
+        some = thinning(len(fit.data.y))
         ax.plot(fit.data.X[some, 0], fit.data.y[some], "k.", markersize=3, label="data")
     ax.set(xlabel=_names(fit)[0], ylabel="y")
     return ax
@@ -86,7 +77,7 @@ def maps(
     width = fit.data.covariates.shape[1] if isinstance(fit, Fit) else 0
     extra: Any = {"covariates": np.zeros((len(points), width))} if width else {}
     prediction = fit.predict(points, **extra).response
-    axes = _axes(1, 2, figsize=(10, 4)) if axes is None else axes
+    axes = new_axes(1, 2, figsize=(10, 4)) if axes is None else axes
     panels = ("Mean", prediction.mean, "viridis"), ("Standard deviation", prediction.std, "magma_r")
     for ax, (title, values, colours) in zip(axes, panels, strict=True):
         mesh = ax.pcolormesh(
@@ -103,9 +94,9 @@ def components(
     """One panel for each term of a sum kernel in one input, on the latent scale."""
     terms, t = terms_of(_model(fit).kernel), _grid(fit, 1, 500)[0] if t is None else t
     if axes is None:
-        axes = _axes(len(terms), 1, sharex=True, squeeze=False, figsize=(8, 1 + 1.6 * len(terms)))[
-            :, 0
-        ]
+        axes = new_axes(
+            len(terms), 1, sharex=True, squeeze=False, figsize=(8, 1 + 1.6 * len(terms))
+        )[:, 0]
     for place, (term, ax) in enumerate(zip(terms, axes, strict=True)):
         band(t, fit.predict(t, component=place), level=level, ax=ax, color=f"C{place}").set(
             title=str(term)
@@ -136,25 +127,10 @@ def kernel(
     t = np.asarray(t, float)
     with host_float64():
         values = np.asarray(kernel.matrix(anchor[None], anchor + t[:, None] * direction))[0]
-    ax = ax or _axes()
+    ax = ax or new_axes()
     ax.plot(t, values, **{"label": str(kernel)} | style)
     ax.set(xlabel="distance", ylabel="covariance")
     return ax
-
-
-def trace(fit: Fit, *, ax: Any = None) -> Any:
-    """How far below the final log-likelihood each step of a fit was."""
-    ax = ax or _axes()
-    ax.plot(fit.log_likelihood - fit.trace, ".-")
-    ax.set_yscale("symlog", linthresh=1e-3)
-    ax.xaxis.get_major_locator().set_params(integer=True)
-    ax.set(xlabel="step", ylabel="log-likelihood still to gain")
-    return ax
-
-
-def _axes(*shape: int, **options: Any) -> Any:
-    options.setdefault("figsize", (8, 3.5))
-    return pyplot.subplots(*shape, layout="constrained", **options)[1]
 
 
 def _ascending(t: Any) -> tuple[NDArray, NDArray]:

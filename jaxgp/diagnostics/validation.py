@@ -1,0 +1,163 @@
+"""Predicting training rows from other training rows."""
+
+import operator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.diagnostics.scores import Scores, scores
+from jaxgp.fitting import Fit
+from jaxgp.fitting.options import Effort
+from jaxgp.fitting.problem import Problem
+from jaxgp.fitting.search import Search
+from jaxgp.geometry.kdtree import cut_into_cells
+from jaxgp.inference import equivalent_problem
+from jaxgp.inputs import check_count
+from jaxgp.model import GP
+from jaxgp.parameters import cast, free_leaves, host_float64
+from jaxgp.prediction import Prediction
+from jaxgp.solvers import Plan
+from jaxgp.solvers.vecchia.nearness import coordinates
+
+
+class Validation(NamedTuple):
+    """Each training row, predicted without it.
+
+    Attributes:
+        prediction: Of the latent function at the n rows that have a y; it has `.observed`.
+        y: Their (n,) observations.
+        folds: The (n,) fold of each.
+    """
+
+    prediction: Prediction
+    y: NDArray
+    folds: NDArray
+
+    def scores(self, level: float = 0.95) -> Scores:
+        """The scores of the observations."""
+        return scores(self.prediction.observed, self.y, level)
+
+
+def leave_one_out(fit: Fit) -> Validation:
+    """Predict each row from all the others, at the cost of about one gradient.
+
+    With α = Σ⁻¹ residual, row i has mean yᵢ - αᵢ / Σ⁻¹ᵢᵢ and variance 1 / Σ⁻¹ᵢᵢ. The estimates are
+    held as they are. Under the Laplace approximation, its pseudo-data stand in for y.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxgp as jg
+        >>> X = np.linspace(0, 6, 60)
+        >>> fit = jg.fit(X, np.sin(X) + 0.05 * np.random.default_rng(0).standard_normal(60))
+        >>> round(jg.diagnostics.leave_one_out(fit).scores().rmse, 2)
+        0.05
+    """
+    mean, variance = _on_training_rows(_left_out, fit)
+    return _validation(fit, mean, variance, np.arange(len(fit.data.y)))
+
+
+def residuals(fit: Fit) -> NDArray:
+    """The (n,) whitened residuals, which are independent and standard normal if the model is right.
+
+    Each is the error of predicting a row from those before it in the solver's order, over that
+    error's standard deviation. They come in the order of the data.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxgp as jg
+        >>> X = np.linspace(0, 6, 60)
+        >>> fit = jg.fit(X, np.sin(X) + 0.05 * np.random.default_rng(0).standard_normal(60))
+        >>> round(float(np.mean(jg.diagnostics.residuals(fit) ** 2)), 2)
+        1.0
+    """
+    fit.model.gaussian_likelihood("Whitening residuals")
+    return _on_training_rows(_whitened, fit)
+
+
+def cross_validate(
+    fit: Fit, folds: Any = 5, *, blocks: int | None = 100, refit: bool = False, seed: int = 0
+) -> Validation:
+    """Hold out compact blocks of rows, a fold at a time, and predict them from the rest.
+
+    Choose blocks about as large as the gaps that the model must fill.
+
+    Args:
+        fit: The fit.
+        folds: Their number, or a label for each row that says which fold it is in.
+        blocks: Into how many cells of equal count to cut the sites, in the kernel's geometry.
+            With None, single rows are dealt into the folds.
+        refit: Estimate everything again for each fold. By default only the coefficients are.
+        seed: For dealing the blocks.
+
+    Example:
+        >>> import numpy as np
+        >>> import jaxgp as jg
+        >>> X = np.linspace(0, 6, 60)
+        >>> fit = jg.fit(X, np.sin(X) + 0.05 * np.random.default_rng(0).standard_normal(60))
+        >>> jg.diagnostics.cross_validate(fit, blocks=20).scores().rmse < 0.1
+        True
+    """
+    data, model, goal = fit.data, fit.model, fit.goal
+    labels = _fold_labels(fit, folds, blocks, seed)
+    if not refit:
+        held = [leaf.path for leaf in free_leaves(model) if leaf.path not in fit.trend_paths]
+        goal = goal._replace(fixed=tuple(held), bounds={}, priors={})
+    mean, variance = np.empty((2, len(labels)))
+    for out in (labels == fold for fold in np.unique(labels)):
+        rest = model.replace(likelihood=model.likelihood.map_rows(operator.itemgetter(~out)))
+        with host_float64():
+            problem = Problem.of(data.subset(~out), rest, fit.solver, goal, Effort())
+            other = Search(problem).from_model(fit.coefficients)
+        covariates = data.covariates[out] if data.covariates.size else None
+        prediction = other.predict(data.X[out], covariates=covariates)
+        mean[out], variance[out] = prediction.mean, prediction.variance
+    return _validation(fit, mean, variance, labels)
+
+
+def _fold_labels(fit: Fit, folds: Any, blocks: int | None, seed: int) -> NDArray:
+    rows = len(fit.data.y)
+    if np.ndim(folds):
+        labels = np.asarray(folds)
+        if labels.shape != fit.data.kept.shape:
+            raise ValueError(
+                f"X had {len(fit.data.kept)} rows, but folds has shape {labels.shape}."
+            )
+        labels = np.unique(labels[fit.data.kept], return_inverse=True)[1]
+    else:
+        check_count("folds", folds, 2)
+        check_count("blocks", rows if blocks is None else blocks, folds)
+        size = max(1, rows // (blocks or rows))
+        cells = np.argsort(cut_into_cells(coordinates(fit.data.X, fit.model.kernel), size)) // size
+        labels = np.random.default_rng(seed).permutation(cells.max() + 1)[cells] % folds
+    if labels.min() == labels.max():
+        raise ValueError("Cross-validation needs rows in at least two folds.")
+    return labels
+
+
+def _validation(fit: Fit, mean: NDArray, variance: NDArray, folds: NDArray) -> Validation:
+    likelihood = fit.model.likelihood
+    prediction = Prediction.of(mean, variance, likelihood, fit.data.X, likelihood.by_row())
+    return Validation(prediction, fit.data.y, folds)
+
+
+def _on_training_rows(function: Any, fit: Fit) -> Any:
+    with host_float64():
+        data = fit.data.X, fit.data.y, fit.data.covariates @ fit.coefficients
+        return jax.device_get(function(cast(fit.model, float), fit.plan, *cast(data, float)))
+
+
+@eqx.filter_jit
+def _left_out(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> tuple[Array, Array]:
+    prior, residual, _ = equivalent_problem(gp, plan, X, y, offset)
+    weights, precisions = plan.leave_one_out(prior, residual)
+    mean = offset + gp.mean.vector(X) + residual - weights / precisions
+    return mean, (1 / precisions - prior.noise).clip(min=0)
+
+
+@eqx.filter_jit
+def _whitened(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Array:
+    return plan.whiten(*equivalent_problem(gp, plan, X, y, offset)[:2])

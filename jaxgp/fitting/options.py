@@ -1,0 +1,74 @@
+"""The options of a fit, and the checks on them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from jaxgp.inputs import check_count
+from jaxgp.likelihoods import Gaussian
+from jaxgp.model import GP
+from jaxgp.parameters import free_leaves
+from jaxgp.solvers import Solver, Vecchia
+
+
+class Goal(NamedTuple):
+    """What is maximised, and over what. A fit remembers it."""
+
+    fixed: tuple[str, ...]
+    bounds: dict[str, tuple[Any, Any]]
+    priors: dict[str, Any]
+    reml: bool
+
+    @classmethod
+    def of(cls, fixed: Any, bounds: Any, priors: Any, reml: bool) -> "Goal":
+        """From the arguments of `fit`."""
+        if isinstance(fixed, Iterable) and not isinstance(fixed, Mapping):
+            fixed = (fixed,) if isinstance(fixed, str) else tuple(fixed)
+        return cls(fixed, dict(bounds or {}), dict(priors or {}), bool(reml))
+
+    def check(self, model: GP) -> None:
+        """Raise unless the paths and priors suit the model."""
+        learned = [leaf.path for leaf in free_leaves(model, self.fixed, self.bounds)]
+        for path, prior in self.priors.items():
+            if path not in learned:
+                raise ValueError(
+                    f"`priors` names {path!r}, but the model learns: {', '.join(learned)}."
+                )
+            if prior is None:
+                raise ValueError(f"The prior on {path} was not saved. Pass `priors=` again.")
+            if not (hasattr(prior, "log_prob") or callable(prior)) or hasattr(prior, "rvs"):
+                raise TypeError(
+                    f"The prior on {path} must be a NumPyro distribution, or a JAX function that "
+                    f"returns a log density, not {prior!r}."
+                )
+        if self.reml:
+            model.gaussian_likelihood("REML")
+
+
+class Effort(NamedTuple):
+    """How the search is run."""
+
+    optimizer: Any = None
+    batch_size: int | None = None
+    max_steps: int = 1000
+    progress: bool | None = None
+    checkpoint: Any = None
+    mesh: Any = None
+    rough: bool = False  # whether the result is only a start for another search
+
+    def check(self, model: GP, solver: Solver, goal: Goal) -> None:
+        """Raise unless the options go together."""
+        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
+            raise TypeError(
+                f"optimizer must be from optax, such as optax.adam(0.1), not {self.optimizer!r}."
+            )
+        check_count("max_steps", self.max_steps, 0)
+        if self.batch_size is None:
+            return
+        check_count("batch_size", self.batch_size, 1)
+        independent = isinstance(solver, Vecchia) and solver.conditioning == "response"
+        plain = isinstance(model.likelihood, Gaussian) and not goal.reml and self.mesh is None
+        if self.optimizer is None or not (independent and plain):
+            raise ValueError(
+                "Minibatches need an optimiser such as optax.adam(0.01), a response jg.Vecchia() "
+                "solver, a Gaussian likelihood, no mesh, and reml=False."
+            )

@@ -1,0 +1,138 @@
+"""Gaussian processes in NumPyro models. It needs the `numpyro` extra."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp import inference, likelihoods
+from jaxgp.inputs import check_choice
+from jaxgp.model import GP
+from jaxgp.solvers import Plan
+from jaxgp.solvers.vecchia.response import ResponsePlan
+
+try:
+    import numpyro
+    from numpyro import distributions
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("jaxgp.interop.numpyro needs NumPyro: pip install numpyro") from error
+
+
+class Marginal(distributions.Distribution):
+    """The distribution of the (n,) observations, with the latent function integrated out.
+
+    Its log density is `jg.log_likelihood`, on any plan. This is spNNGP's response model.
+
+    Example:
+        >>> import jaxgp as jg
+        >>> from jaxgp.interop.numpyro import Marginal
+        >>> X, gp = [0.0, 1.0, 2.0], jg.GP(jg.kernels.Matern())
+        >>> round(float(Marginal(gp, jg.Vecchia().plan(X), X).log_prob([0.3, -0.1, 0.4])), 3)
+        -2.879
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = distributions.constraints.real_vector
+    pytree_data_fields = ("gp", "plan", "X", "offset")
+
+    def __init__(
+        self, gp: GP, plan: Plan, X: Any, *, offset: Any = 0.0, validate_args: bool | None = None
+    ) -> None:
+        self.gp, self.plan, self.offset = gp, plan, offset
+        self.X = inference.checked_sites(gp, plan, X)
+        super().__init__(event_shape=(len(self.X),), validate_args=validate_args)
+
+    def log_prob(self, value: Any) -> Array:
+        value = jnp.asarray(value)
+        if value.ndim == 1:
+            return inference.log_likelihood(self.gp, self.plan, self.X, value, offset=self.offset)
+        rows = value.reshape(-1, value.shape[-1])
+        if isinstance(self.gp.likelihood, likelihoods.Gaussian):
+            values = inference.log_likelihoods(
+                self.gp, self.plan, self.X, rows.T, offset=self.offset
+            )
+        else:
+            values = jax.lax.map(self.log_prob, rows)
+        return values.reshape(value.shape[:-1])
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        likelihood = self.gp.gaussian_likelihood("Drawing from a Marginal")
+        count, (field_key, noise_key) = math.prod(sample_shape), jax.random.split(key)
+        X = jnp.asarray(self.X) * 1.0
+        white = jax.random.normal(noise_key, (count, len(X)), X.dtype)
+        if isinstance(self.plan, ResponsePlan):  # it approximates y itself, noise included
+            factor = inference.factor(self.gp, self.plan, self.X)
+            draws = self.gp.mean.vector(X)[None] + factor.colour(white.T).T
+        else:
+            draws = inference.sample_prior(field_key, self.gp, self.plan, self.X, count)
+            draws += jnp.sqrt(likelihood.noise(X))[None] * white
+        draws += jnp.reshape(jnp.asarray(self.offset), (1, -1))
+        return likelihood.inverse(draws).reshape(*sample_shape, len(X))
+
+
+def latent(name: str, gp: GP, plan: Plan, X: Any) -> Array:
+    """Sample the (n,) latent function in non-centred form, as in spNNGP's latent model.
+
+    It adds a standard normal site `name + "_white"`, and records `jg.colour` of it as `name`.
+    The model's likelihood is not used: observe the result however you like.
+
+    Example:
+        >>> import numpyro
+        >>> import jaxgp as jg
+        >>> from jaxgp.interop.numpyro import latent
+        >>> X, gp = [0.0, 1.0, 2.0], jg.GP(jg.kernels.Matern())
+        >>> with numpyro.handlers.seed(rng_seed=0):
+        ...     latent("f", gp, jg.Vecchia().plan(X), X).shape
+        (3,)
+    """
+    X = inference.checked_sites(gp, plan, X)
+    white = numpyro.sample(f"{name}_white", distributions.Normal().expand([len(X)]).to_event(1))
+    return numpyro.deterministic(name, inference.colour(gp, plan, X, white))
+
+
+def predict(
+    name: str,
+    gp: GP,
+    plan: Plan,
+    X: Any,
+    values: Any,
+    X_new: Any,
+    *,
+    given: str = "observations",
+    offset: Any = 0.0,
+    offset_new: Any = 0.0,
+) -> Array:
+    """Record as `name` a joint draw of the latent function at k new points, under `Predictive`.
+
+    Args:
+        name: Of the site.
+        gp: The model, at the current draw of its parameters.
+        plan: For X.
+        X: The training sites.
+        values: There, the (n,) observations, or what `latent` returned.
+        X_new: The new points. Those from `Posterior.plan` spare a search for every draw.
+        given: Whether the values are `"observations"` or `"latent"`.
+        offset: A known term at the training sites.
+        offset_new: And at the new ones.
+
+    Example:
+        >>> import numpyro
+        >>> import jaxgp as jg
+        >>> from jaxgp.interop.numpyro import predict
+        >>> X, gp = [0.0, 1.0], jg.GP(jg.kernels.Matern())
+        >>> with numpyro.handlers.seed(rng_seed=0):
+        ...     f = predict("f", gp, jg.Exact().plan(X), X, [2.0, 3.0], [1.0], given="latent")
+        >>> f.round(3).tolist()
+        [3.0]
+    """
+    check_choice("given", given, ("observations", "latent"))
+    if (key := numpyro.prng_key()) is None:
+        raise ValueError(
+            "`predict` draws at random, so call it under Predictive, not in inference."
+        )
+    if given == "latent":
+        gp = gp.replace(likelihood=likelihoods.Gaussian(0.0))
+    posterior = inference.condition(gp, plan, X, values, offset=offset)
+    return numpyro.deterministic(name, posterior.sample(key, X_new, offset=offset_new)[0])

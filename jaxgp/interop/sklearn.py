@@ -1,0 +1,163 @@
+"""scikit-learn estimators around `jg.fit`. They need the `sklearn` extra."""
+
+import dataclasses
+import warnings
+from typing import Any, Self
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgp import fitting, likelihoods, means
+from jaxgp.fitting.defaults import default_model, default_solver
+from jaxgp.model import GP
+from jaxgp.solvers import Vecchia
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.utils import check_random_state
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jaxgp.interop.sklearn needs scikit-learn: pip install scikit-learn"
+    ) from error
+
+
+class _Estimator(BaseEstimator):
+    kernel: Any
+    mean: Any
+    solver: Any
+    fixed: Any
+    bounds: Any
+    max_steps: int
+
+    def _fit(self, X: NDArray, y: NDArray, likelihood: Any) -> fitting.Fit:
+        model = None
+        if any(part is not None for part in (self.kernel, self.mean, likelihood)):
+            kernel = self.kernel or default_model(X.shape[1]).kernel
+            model = GP(kernel, self.mean or means.Constant(), likelihood or likelihoods.Gaussian())
+        solver = self.solver or default_solver(model or default_model(X.shape[1]), X.shape)
+        if self.solver is None and isinstance(solver, Vecchia):
+            # In scikit-learn, a row's prediction must not depend on the rows that come with it.
+            solver = dataclasses.replace(solver, prediction="local")
+        options = {"fixed": self.fixed, "bounds": self.bounds, "max_steps": self.max_steps}
+        fit = fitting.fit(X, y, model=model, solver=solver, progress=False, **options)
+        if fit.status in (fitting.Status.MAX_STEPS, fitting.Status.NO_MODE):
+            warnings.warn(fit.status.value, ConvergenceWarning, stacklevel=3)
+        return fit
+
+    def _points(self, X: Any) -> NDArray:
+        check_is_fitted(self)
+        return validate_data(self, X, reset=False, dtype=np.float64)
+
+
+class GPRegressor(RegressorMixin, _Estimator):
+    """Gaussian-process regression. The parameters are those of `jg.GP` and `jg.fit`.
+
+    Attributes:
+        fit_: The `jg.Fit`, with the model, the summary and the status.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxgp.interop.sklearn import GPRegressor
+        >>> X = np.linspace(0, 6, 60)[:, None]
+        >>> GPRegressor().fit(X, np.sin(X[:, 0])).predict([[1.57]]).round(2)
+        array([1.])
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        mean: Any = None,
+        likelihood: Any = None,
+        solver: Any = None,
+        fixed: Any = (),
+        bounds: Any = None,
+        max_steps: int = 1000,
+    ) -> None:
+        self.kernel, self.mean, self.likelihood, self.solver = kernel, mean, likelihood, solver
+        self.fixed, self.bounds, self.max_steps = fixed, bounds, max_steps
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to (n, d) inputs and (n,) targets."""
+        X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64)
+        self.fit_ = self._fit(X, y, self.likelihood)
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The (k,) expected targets, and if asked the standard deviations of new ones."""
+        points = self._points(X)
+        prediction = self.fit_.predict(points)
+        if return_std:
+            return (observed := prediction.observed).mean, observed.std
+        gaussian = isinstance(self.fit_.model.likelihood, likelihoods.Gaussian)
+        return (prediction.observed if gaussian and prediction.noise else prediction.response).mean
+
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> NDArray:
+        """(k, n_samples) joint draws of the function, in the units of y and without noise."""
+        points, seed = self._points(X), check_random_state(random_state).randint(2**31)
+        draws = self.fit_.sample(jax.random.key(seed), points, n_samples)
+        return self.fit_.model.likelihood.inverse(draws).T
+
+
+class GPClassifier(ClassifierMixin, _Estimator):
+    """Gaussian-process classification by Laplace, one class against the rest if there are many.
+
+    `link` is `"logit"` or `"probit"`. The other parameters are those of `jg.GP` and `jg.fit`.
+
+    Attributes:
+        classes_: The labels, sorted.
+        fits_: A `jg.Fit` for the second of two classes, or for each of more.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxgp.interop.sklearn import GPClassifier
+        >>> X = np.linspace(0, 6, 60)[:, None]
+        >>> GPClassifier().fit(X, np.where(X[:, 0] < 3, "low", "high")).predict([[1.0]]).tolist()
+        ['low']
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        mean: Any = None,
+        link: str = "logit",
+        solver: Any = None,
+        fixed: Any = (),
+        bounds: Any = None,
+        max_steps: int = 1000,
+    ) -> None:
+        self.kernel, self.mean, self.link, self.solver = kernel, mean, link, solver
+        self.fixed, self.bounds, self.max_steps = fixed, bounds, max_steps
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to (n, d) inputs and (n,) labels of any kind."""
+        X, y = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(y)
+        classes = np.unique(y)
+        if len(classes) < 2:
+            raise ValueError(
+                f"Classification needs two classes, but y has one class: {classes[0]}."
+            )
+        likelihood = likelihoods.Bernoulli(link=self.link)
+        labels = classes[1:] if len(classes) == 2 else classes
+        self.fits_, self.classes_ = [self._fit(X, y == k, likelihood) for k in labels], classes
+        return self
+
+    def predict_proba(self, X: Any) -> NDArray:
+        """The (k, classes) probabilities, averaged over the latent function's uncertainty."""
+        points = self._points(X)
+        each = np.column_stack([fit.predict(points).response.mean for fit in self.fits_])
+        if len(self.fits_) == 1:
+            return np.hstack([1 - each, each]).clip(0, 1)
+        each = each.clip(min=np.finfo(float).tiny)
+        return each / each.sum(axis=1, keepdims=True)
+
+    def predict(self, X: Any) -> NDArray:
+        """The (k,) most probable labels."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]

@@ -1,0 +1,145 @@
+"""The likelihood contract."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.parameters import Component, is_traced, namespace
+
+_HERMITE = np.polynomial.hermite_e.hermegauss(32)
+
+
+class Likelihood(Component):
+    """p(y | f), independently by row. Subclass it with fields and one log density.
+
+    The other methods have defaults. Overriding them helps a fit to start, or lets
+    predictions speak in the units of y.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxgp as jg
+        >>> class Exponential(jg.likelihoods.Likelihood):
+        ...     def log_density(self, y, f):
+        ...         return -f - y * jnp.exp(-f)
+        >>> X, gp = [0.0, 1.0], jg.GP(jg.kernels.Matern(), likelihood=Exponential())
+        >>> jg.laplace(gp, jg.Exact().plan(X), X, [1.0, 1.0]).mode.round(6).tolist()
+        [0.0, 0.0]
+    """
+
+    #: Whether the log density is concave in f, which spares each gradient an iteration.
+    log_concave: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def log_density(self, y: Array, f: Array) -> Array:
+        """Log p(y | f) for one observation and its latent value, both scalars."""
+
+    def slope(self, y: Array, f: Array) -> Array:
+        """The derivative of the log density in f."""
+        return jax.grad(self.log_density, 1)(y, f)
+
+    def concavity(self, y: Array, f: Array) -> Array:
+        """Minus its second derivative."""
+        return -jax.grad(self.slope, 1)(y, f)
+
+    def information(self, y: Array, f: Array) -> Array:
+        """The precision that the Laplace approximation credits to one observation."""
+        return self.concavity(y, f)
+
+    def inverse(self, f: Any) -> Any:
+        """The response, such as a rate or a probability, at a latent value; it is increasing."""
+        return f
+
+    def moments(self, mean: Any, variance: Any) -> tuple[Any, Any]:
+        """The (k,) means and variances of `inverse(f)` for f ~ N(mean, variance)."""
+        xp = namespace((self, mean, variance))
+        nodes, weights = (xp.asarray(part, mean.dtype)[None] for part in _HERMITE)
+        values = self.inverse(mean[:, None] + xp.sqrt(variance)[:, None] * nodes)
+        average = xp.sum(weights * values, axis=1) / weights.sum()
+        centre = xp.where(xp.isfinite(average), average, 0.0)[:, None]
+        return average, xp.sum(weights * (values - centre) ** 2, axis=1) / weights.sum()
+
+    def distribution(self, f: NDArray) -> Any:
+        """The distribution of y at latent values of shape (..., k), from `scipy.stats`."""
+        raise ValueError(
+            f"To describe new observations, {type(self).__name__} needs a `distribution` method."
+        )
+
+    def check_response(self, y: Any) -> None:
+        """Raise if some observation is impossible. NaN marks a missing one."""
+
+    def at_edge(self, y: NDArray) -> bool:
+        """Whether all observations are at one extreme, which only an infinite f explains."""
+        return False
+
+    def rough_latent(self, y: Any) -> Any:
+        """Latent values that roughly explain the observations, to start from; or None."""
+        return None
+
+    def at_scale(self, variance: Any) -> Self:
+        """A starting point for a fit, where noise adds about this variance to the latent one."""
+        return self
+
+    def row_fields(self) -> tuple[str, ...]:
+        """The fields that may hold a known value for each row, such as an exposure."""
+        return tuple(f.name for f in dataclasses.fields(self) if f.metadata.get("per_row"))
+
+    def by_row(self) -> dict[str, Any]:
+        """Those of them that do."""
+        values = {name: getattr(self, name) for name in self.row_fields()}
+        return {name: value for name, value in values.items() if np.ndim(value)}
+
+    def known_fields(self) -> tuple[str, ...]:
+        return *super().known_fields(), *self.by_row()
+
+    def check_rows(self, rows: int) -> None:
+        """Raise unless the values given by row suit data with so many rows."""
+        for name, value in self.by_row().items():
+            if np.shape(value) not in ((rows,), (rows, 1)):
+                raise ValueError(
+                    f"The likelihood's {name} has shape {np.shape(value)}, "
+                    f"but the data have {rows} rows."
+                )
+
+    def map_rows(self, change: Callable[[Any], Any]) -> Self:
+        """The likelihood with a function applied to each (n,) array of values given by row."""
+        return self.replace(**{k: change(v.reshape(-1)) for k, v in self.by_row().items()})
+
+    def each_row(self, method: str, y: Array, f: Array) -> Array:
+        """A method of one observation, applied to (n,) observations and latent values."""
+
+        def one(own: dict[str, Array], y: Array, f: Array) -> Array:
+            return jnp.reshape(getattr(self.replace(**own), method)(y, f), ()).astype(f.dtype)
+
+        return jax.vmap(one)(self.map_rows(jnp.asarray).by_row(), y, f)
+
+    def require(self, needs: str, y: Any, is_wrong: Callable[[NDArray], Any]) -> None:
+        """Raise at the first concrete observation that is wrong, saying what is needed."""
+        if is_traced((y, self.by_row())):
+            return
+        y = np.asarray(y, float)
+        if len(rows := np.flatnonzero(is_wrong(y) & ~np.isnan(y))):
+            name = type(self).__name__
+            raise ValueError(f"{name} needs {needs}, but y is {y[rows[0]]} in row {rows[0]}.")
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+class LogLink(Likelihood):
+    """A likelihood whose response is exp(f)."""
+
+    log_concave: ClassVar[bool] = True
+
+    def inverse(self, f: Any) -> Any:
+        return namespace(f).exp(f)
+
+    def moments(self, mean: Any, variance: Any) -> tuple[Any, Any]:
+        average = self.inverse(mean + variance / 2)
+        return average, average**2 * namespace(variance).expm1(variance)

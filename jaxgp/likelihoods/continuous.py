@@ -1,0 +1,79 @@
+"""Skewed and heavy-tailed measurements."""
+
+import math
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+from numpy.typing import NDArray
+
+from jaxgp.likelihoods.base import Likelihood, LogLink
+from jaxgp.parameters import Parameter, between, namespace, positive
+
+
+class Gamma(LogLink):
+    """Positive y with mean μ = exp(f) and variance μ² / concentration, which is learned.
+
+    Example:
+        >>> from jaxgp import likelihoods
+        >>> round(float(likelihoods.Gamma(concentration=1.0).log_density(2.0, 0.0)), 6)
+        -2.0
+    """
+
+    concentration: Parameter = between(0.0, 1e8, default=2.0)
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        a, log_ratio = self.concentration, jnp.log(y) - f
+        return a * (jnp.log(a) + log_ratio - jnp.exp(log_ratio)) - jnp.log(y) - gammaln(a)
+
+    def distribution(self, f: NDArray) -> Any:
+        from scipy import stats
+
+        return stats.gamma(self.concentration, scale=np.exp(f) / self.concentration)
+
+    def check_response(self, y: Any) -> None:
+        self.require("positive data", y, lambda y: y <= 0)
+
+    def rough_latent(self, y: Any) -> Any:
+        return namespace(y).log(y)
+
+    def at_scale(self, variance: Any) -> Self:
+        return self.replace(concentration=np.array(min(0.3 / np.mean(variance), 1e6)))
+
+
+class StudentT(Likelihood):
+    """y = f + scale · t, where t has `df` degrees of freedom; both are learned.
+
+    Outliers have little pull. The log density is not concave, so the Laplace approximation
+    uses the Fisher information (df + 1) / ((df + 3) scale²) in place of its curvature.
+
+    Example:
+        >>> from jaxgp import likelihoods
+        >>> round(float(likelihoods.StudentT(scale=1.0, df=1.0).log_density(0.0, 0.0)), 4)
+        -1.1447
+    """
+
+    scale: Parameter = positive(0.3)
+    df: Parameter = between(0.0, 1000.0, default=4.0)
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        half, width = (self.df + 1) / 2, self.df * self.scale**2
+        peak = gammaln(half) - gammaln(self.df / 2) - jnp.log(math.pi * width) / 2
+        return peak - half * jnp.log1p((y - f) ** 2 / width)
+
+    def information(self, y: Array, f: Array) -> Array:
+        return (self.df + 1) / ((self.df + 3) * self.scale**2)
+
+    def distribution(self, f: NDArray) -> Any:
+        from scipy import stats
+
+        return stats.t(self.df, f, self.scale)
+
+    def rough_latent(self, y: Any) -> Any:
+        xp = namespace(y)
+        return xp.clip(y, xp.quantile(y, 0.02), xp.quantile(y, 0.98))
+
+    def at_scale(self, variance: Any) -> Self:
+        return self.replace(scale=np.array(math.sqrt(np.mean(variance))))

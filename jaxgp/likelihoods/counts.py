@@ -1,0 +1,73 @@
+"""Counts of events, whose rate per unit of exposure is exp(f)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+from numpy.typing import NDArray
+
+from jaxgp.likelihoods.base import LogLink
+from jaxgp.parameters import POSITIVE, Parameter, between, namespace, per_row
+
+
+class _Counts(LogLink):
+    exposure: Parameter = per_row(1.0, POSITIVE)
+
+    def check_response(self, y: Any) -> None:
+        self.require("whole counts of at least 0", y, lambda y: (y < 0) | (y % 1 != 0))
+
+    def at_edge(self, y: NDArray) -> bool:
+        return not y.any()
+
+    def rough_latent(self, y: Any) -> Any:
+        xp = namespace((self, y))
+        exposure = xp.broadcast_to(xp.ravel(self.exposure), y.shape)
+        return xp.log((y + 1) / (exposure + exposure.sum() / (y.sum() + 0.5)))
+
+
+class Poisson(_Counts):
+    """y ~ Poisson(exposure · exp(f)). The exposure is known: one number, or one per row.
+
+    Example:
+        >>> from jaxgp import likelihoods
+        >>> float(likelihoods.Poisson(exposure=2.0).log_density(0.0, 0.0))
+        -2.0
+    """
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        log_mean = f + jnp.log(self.exposure)
+        return y * log_mean - jnp.exp(log_mean) - gammaln(y + 1)
+
+    def distribution(self, f: NDArray) -> Any:
+        from scipy import stats
+
+        return stats.poisson(self.exposure * np.exp(f))
+
+
+class NegativeBinomial(_Counts):
+    """Counts with mean μ = exposure · exp(f) and variance μ + μ² / concentration.
+
+    The concentration is learned. As it grows, the counts become Poisson.
+
+    Example:
+        >>> from jaxgp import likelihoods
+        >>> round(float(likelihoods.NegativeBinomial(concentration=1.0).log_density(0.0, 0.0)), 4)
+        -0.6931
+    """
+
+    concentration: Parameter = between(0.0, 1e5, default=5.0)
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        r = self.concentration
+        odds = f + jnp.log(self.exposure / r)
+        ways = gammaln(y + r) - gammaln(r) - gammaln(y + 1)
+        return ways - y * jax.nn.softplus(-odds) - r * jax.nn.softplus(odds)
+
+    def distribution(self, f: NDArray) -> Any:
+        from scipy import stats
+
+        r = self.concentration
+        return stats.nbinom(r, r / (r + self.exposure * np.exp(f)))

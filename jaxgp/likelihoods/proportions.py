@@ -1,0 +1,135 @@
+"""Successes among trials, whose probability is a sigmoid of f."""
+
+import math
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.inputs import check_choice
+from jaxgp.likelihoods.base import Likelihood
+from jaxgp.parameters import NON_NEGATIVE, Parameter, is_traced, namespace, per_row
+
+_THRESHOLDS = np.linspace(-20, 20, 81)
+
+
+def _special(values: Any) -> Any:
+    if namespace(values) is jnp:
+        return jax.scipy.special
+    from scipy import special
+
+    return special
+
+
+class _Sigmoid(Likelihood):
+    log_concave: ClassVar[bool] = True
+    link: str = eqx.field(default="logit", static=True, kw_only=True)
+
+    def __check_init__(self) -> None:
+        check_choice("link", self.link, ("logit", "probit"))
+
+    def inverse(self, f: Any) -> Any:
+        return _special(f).expit(f) if self.link == "logit" else _special(f).ndtr(f)
+
+    def moments(self, mean: Any, variance: Any) -> tuple[Any, Any]:
+        # Quadrature over a wide f would step across the sigmoid. But the sigmoid and its square
+        # are distribution functions, so one can average P(f > threshold) over thresholds instead.
+        xp, p, wide = namespace((mean, variance)), self.inverse(_THRESHOLDS), variance > 1
+        density = p * (1 - p) if self.link == "logit" else np.exp(-(_THRESHOLDS**2) / 2)
+        weights = np.stack([density, 2 * p * density]) / density.sum()
+        deviation = xp.sqrt(xp.where(wide, variance, 1.0))
+        gaps = (mean[:, None] - _THRESHOLDS[None].astype(mean.dtype)) / deviation[:, None]
+        first, second = weights.astype(mean.dtype) @ _special(gaps).ndtr(gaps).T
+        narrow = super().moments(mean, variance)
+        spread = xp.maximum(second - first**2, 0.0)
+        return xp.where(wide, first, narrow[0]), xp.where(wide, spread, narrow[1])
+
+    def _log_probability(self, successes: Any, trials: Any, f: Array) -> Array:
+        log_p = jax.nn.log_sigmoid if self.link == "logit" else jax.scipy.special.log_ndtr
+        return successes * log_p(f) + (trials - successes) * log_p(-f)
+
+    def _rough_latent(self, successes: Any, trials: Any) -> Any:
+        overall = (successes.sum() + 0.5) / ((trials + 0 * successes).sum() + 1)
+        p = (successes + overall) / (trials + 1)
+        return namespace(p).log(p / (1 - p)) * (1 if self.link == "logit" else math.sqrt(np.pi / 8))
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__} ({self.link})"
+
+
+class Bernoulli(_Sigmoid):
+    """P(y = 1) = 1 / (1 + exp(-f)), or Φ(f) with `link="probit"`.
+
+    Labels are 0 and 1, False and True, or -1 and 1.
+
+    Example:
+        >>> from jaxgp import likelihoods
+        >>> float(likelihoods.Bernoulli(link="probit").inverse(0.0))
+        0.5
+    """
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        return self._log_probability(jnp.maximum(y, 0), 1, f)
+
+    def distribution(self, f: NDArray) -> Any:
+        from scipy import stats
+
+        return stats.bernoulli(self.inverse(f))
+
+    def check_response(self, y: Any) -> None:
+        self.require(
+            "labels 0 and 1, or -1 and 1 (for others, pass `y == label`)",
+            y,
+            lambda y: (y != 1) & (y != (0 if (y == 0).any() else -1)),
+        )
+
+    def at_edge(self, y: NDArray) -> bool:
+        return not np.ptp(y)
+
+    def rough_latent(self, y: Any) -> Any:
+        return self._rough_latent(y.clip(min=0), 1)
+
+
+class Binomial(_Sigmoid):
+    """y successes among known `trials`, one number or one per row, with Bernoulli's probability.
+
+    Example:
+        >>> from jaxgp import likelihoods
+        >>> round(float(likelihoods.Binomial(trials=2).log_density(1.0, 0.0)), 4)
+        -0.6931
+    """
+
+    trials: Parameter = per_row(1.0, NON_NEGATIVE)
+
+    def __check_init__(self) -> None:
+        if not is_traced(self.trials) and len(rows := np.flatnonzero(np.ravel(self.trials) % 1)):
+            value = np.ravel(self.trials)[rows[0]]
+            raise ValueError(f"Binomial needs whole trials, but has {value} in row {rows[0]}.")
+
+    def log_density(self, y: Array, f: Array) -> Array:
+        gammaln = jax.scipy.special.gammaln
+        ways = gammaln(self.trials + 1) - gammaln(y + 1) - gammaln(self.trials - y + 1)
+        return ways + self._log_probability(y, self.trials, f)
+
+    def distribution(self, f: NDArray) -> Any:
+        from scipy import stats
+
+        return stats.binom(self.trials, self.inverse(f))
+
+    def check_response(self, y: Any) -> None:
+        if not is_traced(self.trials):
+            self.require(
+                "whole counts from 0 to the number of trials",
+                y,
+                lambda y: (y < 0) | (y % 1 != 0) | (y > np.ravel(self.trials)),
+            )
+
+    def at_edge(self, y: NDArray) -> bool:
+        return not y.any() or bool(np.all(y == self.trials))
+
+    def rough_latent(self, y: Any) -> Any:
+        return self._rough_latent(y, self.trials.reshape(-1))

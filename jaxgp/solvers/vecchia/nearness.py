@@ -1,0 +1,117 @@
+"""Which metric a kernel calls for: its scaled distance, that by output, or its correlation."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from jaxgp.buckets import bucket, by_rows, pad_rows
+from jaxgp.geometry import build_tree, nearest
+from jaxgp.geometry.metrics import AcrossOutputs, Distance, Metric
+from jaxgp.geometry.similarity import Similarity
+from jaxgp.kernels import Kernel
+from jaxgp.kernels.base import embed, neighbor_space
+from jaxgp.kernels.outputs import has_outputs
+from jaxgp.parameters import cast, host_float64, is_traced
+
+_LEAST_OVERLAP = 0.8  # about what stretching one input twofold leaves
+_SAMPLE, _QUERIES, _COMPARED = 8192, 128, 30
+_PAIRS_PER_CALL = 2**17
+_MOST_OUTPUTS = 64
+
+
+def coordinates(X: Any, kernel: Kernel | None) -> NDArray:
+    """The sites in the kernel's geometry, in float64 on the host."""
+    if is_traced((X, kernel)):
+        raise TypeError("This solver plans on the host: call plan(X) outside jit, grad and vmap.")
+    X = np.asarray(X, np.float64)
+    if kernel is None:
+        return X
+    with host_float64():
+        kernel.check_sites(X)
+        return by_rows(lambda X: neighbor_space(cast(kernel, np.float64), X), X)
+
+
+def output_numbers(X: Any, kernel: Kernel | None) -> Any:
+    """Each row's output, or None if the kernel has only one."""
+    return X[:, -1] if kernel is not None and has_outputs(kernel) else None
+
+
+def by_distance(points: NDArray, outputs: NDArray | None) -> Metric:
+    """The metric of distance between these coordinates."""
+    if outputs is None or len(np.unique(outputs)) > _MOST_OUTPUTS:
+        return Distance(points)
+    return AcrossOutputs(points, np.asarray(outputs))
+
+
+def by_correlation(points: NDArray, X: Any, kernel: Kernel) -> Similarity:
+    """The metric of absolute correlation, in which the coordinates only break ties."""
+    spread = np.linalg.norm(np.ptp(points, axis=0)) or 1.0
+    size = bucket(len(X), _SAMPLE)
+    with host_float64():
+        rows = [pad_rows(np.asarray(part, float), size) for part in (X, points / spread)]
+        table = _correlation_table(cast(kernel, np.float64), *rows)
+
+    def score(first: NDArray, second: NDArray) -> NDArray:
+        size = -(-max(1, len(first)) // _PAIRS_PER_CALL) * _PAIRS_PER_CALL
+        ends = (pad_rows(end.astype(np.int32), size, 0) for end in (first, second))
+        chunks = zip(*(end.reshape(-1, _PAIRS_PER_CALL) for end in ends), strict=True)
+        with host_float64():
+            return np.concatenate([_log_correlations(table, *c) for c in chunks])[: len(first)]
+
+    return Similarity(points, score)
+
+
+@eqx.filter_jit
+def _correlation_table(kernel: Kernel, X: Array, points: Array) -> Any:
+    kernel, features = embed(kernel, X)
+    return kernel, features, jax.lax.rsqrt(kernel.diagonal(features)), points
+
+
+@eqx.filter_jit
+def _log_correlations(table: Any, first: Array, second: Array) -> Array:
+    kernel, features, scales, points = table
+    covariances = jax.vmap(kernel)(features[first], features[second])
+    sizes = jnp.nan_to_num(jnp.abs(covariances) * scales[first] * scales[second], posinf=0.0)
+    squares = jnp.sum((points[first] - points[second]) ** 2, axis=1)
+    # Far pairs all round to zero, and pairs a period apart to one.
+    return jnp.where(sizes > 1e-300, jnp.log(sizes) - 1e-12 * squares, -700 - squares)
+
+
+def has_geometry(kernel: Kernel, inputs: int) -> bool:
+    """Whether the kernel has coordinates in which the nearest points are the most correlated."""
+
+    def geometry(X: Array) -> Array | None:
+        simpler, features = embed(cast(kernel, X.dtype), X)
+        return simpler.geometry(features)
+
+    with host_float64():
+        return jax.eval_shape(geometry, np.zeros((2, inputs))) is not None
+
+
+def sample_neighbors(X: Any, kernel: Kernel | None) -> NDArray:
+    """The exact neighbours of a few points in a sample of X, by the kernel's own standard."""
+    chosen = np.random.default_rng(0).choice(len(X), min(len(X), _SAMPLE), replace=False)
+    X = np.asarray(X, float)[chosen]
+    points, count = coordinates(X, kernel), min(_COMPARED, len(X))
+    if kernel is None or has_geometry(kernel, X.shape[1]):
+        return nearest(build_tree(points), points[:_QUERIES], count)
+    pairs = np.indices((min(_QUERIES, len(X)), len(X)))
+    scores = by_correlation(points, X, kernel).score(*pairs.reshape(2, -1)).reshape(-1, len(X))
+    return np.argpartition(-scores, count - 1, axis=1)[:, :count]
+
+
+def differ(first: NDArray, second: NDArray) -> bool:
+    """Whether two results of `sample_neighbors` differ enough to matter."""
+    return bool(np.mean((first[:, :, None] == second[:, None, :]).any(axis=2)) < _LEAST_OVERLAP)
+
+
+def needs_correlation(X: Any, kernel: Kernel | None) -> bool:
+    """Whether the kernel has no geometry, and distance in X would be a poor stand-in."""
+    if kernel is None or has_outputs(kernel) or has_geometry(kernel, X.shape[1]):
+        return False
+    return differ(sample_neighbors(X, None), sample_neighbors(X, kernel))

@@ -1,0 +1,44 @@
+"""Against the real scikit-learn."""
+
+import pickle
+
+import numpy as np
+import pytest
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxgp as jg
+from jaxgp.interop.sklearn import GPClassifier, GPRegressor
+from tests.support import assert_close, field
+
+X, Y = field(90, noise=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("estimator", [GPRegressor(), GPClassifier()], ids=str)
+def test_check_estimator(estimator):
+    statuses = [result["status"] for result in check_estimator(estimator)]
+    assert statuses.count("passed") > 40
+
+
+def test_a_grid_search_over_kernels_in_a_pipeline_survives_pickling():
+    candidates = [jg.kernels.White(), jg.kernels.Matern()]
+    pipeline = make_pipeline(StandardScaler(), GPRegressor())
+    search = GridSearchCV(pipeline, {"gpregressor__kernel": candidates}, cv=3).fit(X, Y)
+    assert search.best_index_ == 1
+    mean, std = pickle.loads(pickle.dumps(search.best_estimator_)).predict(X[:5], return_std=True)
+    scaled = StandardScaler().fit_transform(X)
+    expected = jg.fit(scaled, Y, model=jg.GP(candidates[1], jg.means.Constant())).predict(
+        scaled[:5]
+    )
+    assert_close([mean, std], [expected.mean, expected.observed.std])
+    assert search.best_estimator_[-1].sample_y(scaled[:5], 3).shape == (5, 3)
+
+
+def test_a_rows_prediction_does_not_depend_on_its_company():
+    sites, y = field(1200)
+    regressor = GPRegressor().fit(sites[:1100], y[:1100])
+    assert_close(regressor.predict(sites[1100:])[:3], regressor.predict(sites[1100:1103]))
+    assert np.corrcoef(regressor.predict(sites[1100:]), y[1100:])[0, 1] > 0.85
