@@ -60,7 +60,7 @@ def log_likelihoods(gp: GP, plan: Plan, X: Any, Y: Any, *, offset: Any = 0.0) ->
         >>> X, Y = [0.0, 1.0, 2.0], [[0.3, 0.0], [-0.1, 0.0], [0.4, 0.0]]
         >>> values = jg.log_likelihoods(jg.GP(jg.kernels.Matern()), jg.Exact().plan(X), X, Y)
         >>> values.round(3).tolist()
-        [-2.879, -2.683]
+        [-2.879, -2.682]
     """
     X, Y = checked_sites(gp, plan, X), as_points(Y, "Y")
     for column in Y.T if not is_traced(Y) else [Y[:, 0]]:
@@ -218,18 +218,13 @@ def gaussian_problem(gp: GP, X: Array, y: Array, offset: Array) -> tuple[Prior, 
     return Prior(gp.kernel, X, likelihood.noise(X)), z - offset - gp.mean.vector(X), log_jacobians
 
 
-def latent_problem(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Latent:
-    """What the Laplace approximation solves."""
-    return Latent(plan, gp.kernel, X, offset + gp.mean.vector(X), gp.likelihood, y)
-
-
 def equivalent_problem(
     gp: GP, plan: Plan, X: Array, y: Array, offset: Array
 ) -> tuple[Prior, Array, Array]:
     """A Gaussian prior and data with the model's posterior, and whether they were found."""
     if isinstance(gp.likelihood, Gaussian):
         return *gaussian_problem(gp, X, y, offset)[:2], jnp.array(True)
-    problem = latent_problem(gp, plan, X, y, offset)
+    problem = Latent.of(gp, plan, X, y, offset)
     result = problem.approximate()
     return *problem.gaussian(
         result.mode * jnp.where(result.converged, 1, jnp.nan)
@@ -252,7 +247,7 @@ def posterior_of(
 @eqx.filter_jit
 def _log_likelihood(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Array:
     if not isinstance(gp.likelihood, Gaussian):
-        return latent_problem(gp, plan, X, y, offset).approximate().log_likelihood
+        return Latent.of(gp, plan, X, y, offset).approximate().log_likelihood
     prior, residual, log_jacobians = gaussian_problem(gp, X, y, offset)
     return plan.log_density(prior, residual) + log_jacobians.sum()
 
@@ -268,7 +263,7 @@ def _log_likelihoods(gp: GP, plan: Plan, X: Array, Y: Array, offset: Array) -> A
 def _laplace(
     gp: GP, plan: Plan, X: Array, y: Array, offset: Array, guess: Array | None, max_steps: int
 ) -> Laplace:
-    return latent_problem(gp, plan, X, y, offset).approximate(guess, max_steps)
+    return Latent.of(gp, plan, X, y, offset).approximate(guess, max_steps)
 
 
 @eqx.filter_jit

@@ -40,7 +40,11 @@ if __name__ == "__main__":
         )
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(
-            address, processes, rank, coordinator_bind_address=address, heartbeat_timeout_seconds=30
+            address,
+            processes,
+            rank,
+            coordinator_bind_address=address,
+            heartbeat_timeout_seconds=8 if "forever" in sys.argv else 100,
         )
     mesh = jax.make_mesh((jax.device_count(),), ("points",))
     if "forever" in sys.argv:

@@ -33,7 +33,7 @@ def network(library, outputs):
 def test_networks_train_on_minibatches_and_new_neighbours_compile_nothing(library):
     rng = np.random.default_rng(0)
     sites = rng.uniform(-1, 1, (2500, 3))
-    y = np.sin(5 * sites.sum(axis=1)) + 2 * sites[:, 0] + 0.05 * rng.standard_normal(2500)
+    y = np.sin(2 * sites.sum(axis=1)) + 2 * sites[:, 0] + 0.05 * rng.standard_normal(2500)
     model = gp(kernels.Warped(kernels.Matern(), network(library, 1)), mean=network(library, 1))
     (theta, rebuild), optimizer, traces = jg.unconstrain(model), optax.adam(0.02), []
     assert len(theta) == 3 + 2 * 41

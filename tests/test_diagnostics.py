@@ -103,8 +103,8 @@ def test_leaving_out_one_count_is_close_to_doing_so():
     model = gp().replace(likelihood=likelihoods.Poisson())
     validation = diagnostics.leave_one_out(jg.fit(X, y, model=model, fixed="kernel"))
     expected = jg.condition(model, jg.Exact().plan(X[1:]), X[1:], y[1:]).predict(X[:1])
-    assert validation.prediction.mean[0] == pytest.approx(expected.mean[0], abs=0.02)
-    assert validation.prediction.std[0] == pytest.approx(expected.std[0], rel=0.05)
+    assert validation.prediction.mean[0] == pytest.approx(float(expected.mean[0]), abs=0.02)
+    assert validation.prediction.std[0] == pytest.approx(float(expected.std[0]), rel=0.05)
     assert validation.scores().coverage > 0.85
 
 

@@ -106,8 +106,9 @@ def test_a_users_anisotropic_kernel_gets_neighbours_to_suit_it():
     y = np.linalg.cholesky(covariance) @ RNG.standard_normal(1300)
     fit = jg.fit(X, y, model=gp(Cauchy(1.0, [1.0, 1.0])))
     np.testing.assert_allclose(fit.model.kernel.lengthscale, [0.02, 1.0], rtol=0.3)
-    gaps = np.abs(X[fit.plan.order] - X[fit.plan.order][fit.plan.neighbors[:, 0]])
-    assert np.median(gaps[:, 1]) > 4 * np.median(gaps[:, 0])
+    plans = jg.Exact().plan(X), fit.plan, fit.solver.plan(X)
+    exact, chosen, near = (jg.log_likelihood(fit.model, plan, X, 0 * y) for plan in plans)
+    assert 0 < exact - chosen < (exact - near) / 2
 
 
 def test_few_active_inputs_among_many_are_found():

@@ -46,8 +46,9 @@ def test_a_scarce_output_borrows_from_a_dense_one_in_other_units():
         X, y, model=jg.GP(kernel, means.ByOutput([0, 0]), likelihoods.GaussianByOutput([1, 1]))
     )
     assert fit.model.kernel.scales[0] == pytest.approx(2e3, rel=0.05)
-    error = fit.predict(jg.with_output(sites[1540:], 1)).mean - high[1540:]
-    assert np.std(error) < 0.07 * np.std(high)
+    exact, new = jg.condition(fit.model, jg.Exact().plan(X), X, y), jg.with_output(sites[1540:], 1)
+    ours, best = (np.std(given.predict(new).mean - high[1540:]) for given in (fit, exact))
+    assert ours < 1.15 * best < 0.1 * np.std(high)
     outputs = X[fit.plan.order, -1][fit.plan.neighbors[-1]]
     assert 8 <= outputs.sum() <= 15
 

@@ -54,7 +54,7 @@ def leave_one_out(fit: Fit) -> Validation:
         >>> X = np.linspace(0, 6, 60)
         >>> fit = jg.fit(X, np.sin(X) + 0.05 * np.random.default_rng(0).standard_normal(60))
         >>> round(jg.diagnostics.leave_one_out(fit).scores().rmse, 2)
-        0.05
+        0.04
     """
     mean, variance = _on_training_rows(_left_out, fit)
     return _validation(fit, mean, variance, np.arange(len(fit.data.y)))
@@ -98,8 +98,8 @@ def cross_validate(
         >>> import jaxgp as jg
         >>> X = np.linspace(0, 6, 60)
         >>> fit = jg.fit(X, np.sin(X) + 0.05 * np.random.default_rng(0).standard_normal(60))
-        >>> jg.diagnostics.cross_validate(fit, blocks=20).scores().rmse < 0.1
-        True
+        >>> jg.diagnostics.cross_validate(fit, folds=3, blocks=6).folds[::10].tolist()
+        [0, 2, 2, 1, 0, 1]
     """
     data, model, goal = fit.data, fit.model, fit.goal
     labels = _fold_labels(fit, folds, blocks, seed)

@@ -12,11 +12,12 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from numpy.typing import NDArray
 
-from jaxgp.inference import fisher_information, gaussian_problem, latent_problem
+from jaxgp.inference import fisher_information, gaussian_problem
 from jaxgp.linalg.sets import LOG_TWO_PI
 from jaxgp.model import GP
 from jaxgp.parameters import Rebuild
 from jaxgp.solvers import Plan, Prior
+from jaxgp.solvers.laplace import Latent
 from jaxgp.solvers.vecchia.response import ResponsePlan
 
 _ROWS_FOR_INFORMATION = 5000
@@ -50,6 +51,7 @@ class Objective(eqx.Module):
     y: Array
     offset: Array
     basis: Array  # orthonormal
+    count: Array  # of rows, without padding
 
     @abc.abstractmethod
     def loss(self, theta: Array, guess: Array | None = None) -> tuple[Array, Details]:
@@ -58,7 +60,7 @@ class Objective(eqx.Module):
     @property
     def rows(self) -> int:
         """The number of observations."""
-        return len(self.y)
+        return int(self.count)
 
     def evaluate(self, theta: NDArray, near: Point | None = None) -> Point:
         """The loss and its gradient, on the host. A nearby point speeds up any iteration."""
@@ -93,7 +95,7 @@ class LaplaceObjective(Objective):
         own, coefficients = jnp.split(theta, [len(self.rebuild.low)])
         model, coefficients = self.rebuild(own), self.unit * coefficients
         offset = self.offset + self.basis @ coefficients
-        problem = latent_problem(model, self.plan, self.X, self.y, offset)
+        problem = Latent.of(model, self.plan, self.X, self.y, offset)
         if guess is not None:
             guess = jnp.where(jnp.isnan(guess), problem.first_guess(), guess)
         result, log_prior = problem.approximate(guess), self._log_prior(model)
@@ -103,24 +105,19 @@ class LaplaceObjective(Objective):
 
     def _guess(self, near: Point | None) -> Any:
         # NaN stands for no guess, so that one compilation serves both cases.
-        return jax.device_put(np.full(self.rows, np.nan)) if near is None else near.details.mode
+        return jax.device_put(np.full(len(self.y), np.nan)) if near is None else near.details.mode
 
 
 class GaussianObjective(Objective):
     """β is solved for by generalised least squares."""
 
-    real_rows: Array = eqx.field(kw_only=True)  # any after these are padding
     weight: Array = eqx.field(kw_only=True)  # how many sets each of the plan's stands for
     restricted: bool = eqx.field(kw_only=True)  # whether β is integrated out instead (REML)
-
-    @property
-    def rows(self) -> int:
-        return int(self.real_rows)
 
     def loss(self, theta: Array, guess: Array | None = None) -> tuple[Array, Details]:
         model = self.rebuild(theta)
         prior, residual, log_jacobians = gaussian_problem(model, self.X, self.y, self.offset)
-        log_prior, real = self._log_prior(model), jnp.arange(len(residual)) < self.real_rows
+        log_prior, real = self._log_prior(model), self.plan.real_rows()
         total = log_prior + jnp.sum(jnp.where(real, log_jacobians, 0.0))
         coefficients, information = jnp.zeros(0), jnp.zeros((0, 0))
         if self.basis.shape[1]:

@@ -59,7 +59,7 @@ class Problem(NamedTuple):
     def objective(self, plan: Plan) -> Objective:
         """The loss on this plan, padded so that fits of similar sizes share their compilation."""
         data, trend, gaussian = self.data, self.trend, isinstance(self.model.likelihood, Gaussian)
-        plan = plan.padded() if gaussian and self.effort.batch_size is None else plan
+        plan = plan.padded() if self.effort.batch_size is None else plan
         size = plan.sites.shape[0]
         padded = self.space.model.likelihood.map_rows(lambda values: pad_rows(values, size))
         space = eqx.tree_at(lambda space: space.model.likelihood, self.space, padded)
@@ -67,13 +67,15 @@ class Problem(NamedTuple):
         priors = {places[path]: prior for path, prior in self.goal.priors.items()}
         rows = [pad_rows(part, size) for part in (data.X, data.y)]
         rows += [pad_rows(part, size, 0) for part in (trend.basis @ trend.ordinary, trend.basis)]
-        common: Any = cast(space, float), plan, priors, *jax.device_put(rows)
-        if not gaussian:
-            return LaplaceObjective(*common, unit=cast(self.coefficient_unit, float))
-        real_rows, weight = jax.device_put((np.array(len(data.y)), np.array(1.0)))
-        return GaussianObjective(
-            *common, real_rows=real_rows, weight=weight, restricted=self.goal.reml
+        common: Any = (
+            cast(space, float),
+            plan,
+            priors,
+            *jax.device_put([*rows, np.array(len(data.y))]),
         )
+        if gaussian:
+            return GaussianObjective(*common, weight=cast(1.0, float), restricted=self.goal.reml)
+        return LaplaceObjective(*common, unit=cast(self.coefficient_unit, float))
 
     def theta(self, model: GP, coefficients: NDArray | None = None) -> NDArray:
         """The optimiser's vector for a model and, if given, its covariates' coefficients."""

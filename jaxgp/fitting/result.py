@@ -21,7 +21,6 @@ from jaxgp.fitting.trend import in_mean
 from jaxgp.gaussian import Gaussian
 from jaxgp.inference import checked_dtype, posterior_of
 from jaxgp.kernels import Kernel
-from jaxgp.likelihoods import Gaussian as GaussianLikelihood
 from jaxgp.model import GP
 from jaxgp.parameters import cast, host_float64, is_traced, leaves, replace_leaves
 from jaxgp.posterior import Coefficients, Offset, Posterior
@@ -270,8 +269,7 @@ class Fit:
     @functools.cached_property
     def _padded_posterior(self) -> Posterior:
         """One whose compiled code is shared with fits of a similar size."""
-        gaussian = isinstance(self.model.likelihood, GaussianLikelihood)
-        plan = self.plan.padded() if gaussian else self.plan
+        plan = self.plan.padded()
         return self._posterior if plan is self.plan else self._condition(plan)
 
     def __getstate__(self) -> dict[str, Any]:

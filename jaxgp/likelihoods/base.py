@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,13 +112,17 @@ class Likelihood(Component):
         """The likelihood with a function applied to each (n,) array of values given by row."""
         return self.replace(**{k: change(v.reshape(-1)) for k, v in self.by_row().items()})
 
+    @eqx.filter_jit
     def each_row(self, method: str, y: Array, f: Array) -> Array:
         """A method of one observation, applied to (n,) observations and latent values."""
 
         def one(own: dict[str, Array], y: Array, f: Array) -> Array:
             return jnp.reshape(getattr(self.replace(**own), method)(y, f), ()).astype(f.dtype)
 
-        return jax.vmap(one)(self.map_rows(jnp.asarray).by_row(), y, f)
+        # Without the barrier, XLA compiles the formula again into every use of its result.
+        return jax.lax.optimization_barrier(
+            jax.vmap(one)(self.map_rows(jnp.asarray).by_row(), y, f)
+        )
 
     def require(self, needs: str, y: Any, is_wrong: Callable[[NDArray], Any]) -> None:
         """Raise at the first concrete observation that is wrong, saying what is needed."""

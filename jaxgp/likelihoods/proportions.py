@@ -25,6 +25,11 @@ def _special(values: Any) -> Any:
     return special
 
 
+# With JAX's own rule, each further derivative is a much larger expression.
+_log_sigmoid: Any = jax.custom_jvp(jax.nn.log_sigmoid)
+_log_sigmoid.defjvps(lambda change, _, f: change * jax.nn.sigmoid(-f))
+
+
 class _Sigmoid(Likelihood):
     log_concave: ClassVar[bool] = True
     link: str = eqx.field(default="logit", static=True, kw_only=True)
@@ -48,9 +53,8 @@ class _Sigmoid(Likelihood):
         spread = xp.maximum(second - first**2, 0.0)
         return xp.where(wide, first, narrow[0]), xp.where(wide, spread, narrow[1])
 
-    def _log_probability(self, successes: Any, trials: Any, f: Array) -> Array:
-        log_p = jax.nn.log_sigmoid if self.link == "logit" else jax.scipy.special.log_ndtr
-        return successes * log_p(f) + (trials - successes) * log_p(-f)
+    def _log_inverse(self, f: Array) -> Array:
+        return _log_sigmoid(f) if self.link == "logit" else jax.scipy.special.log_ndtr(f)
 
     def _rough_latent(self, successes: Any, trials: Any) -> Any:
         overall = (successes.sum() + 0.5) / ((trials + 0 * successes).sum() + 1)
@@ -73,7 +77,7 @@ class Bernoulli(_Sigmoid):
     """
 
     def log_density(self, y: Array, f: Array) -> Array:
-        return self._log_probability(jnp.maximum(y, 0), 1, f)
+        return self._log_inverse(jnp.where(y > 0, f, -f))
 
     def distribution(self, f: NDArray) -> Any:
         from scipy import stats
@@ -113,7 +117,7 @@ class Binomial(_Sigmoid):
     def log_density(self, y: Array, f: Array) -> Array:
         gammaln = jax.scipy.special.gammaln
         ways = gammaln(self.trials + 1) - gammaln(y + 1) - gammaln(self.trials - y + 1)
-        return ways + self._log_probability(y, self.trials, f)
+        return ways + y * self._log_inverse(f) + (self.trials - y) * self._log_inverse(-f)
 
     def distribution(self, f: NDArray) -> Any:
         from scipy import stats

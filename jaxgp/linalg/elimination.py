@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.linalg.cpu import sweeps
+from jaxgp.linalg.platforms import with_cpu_lowering
 from jaxgp.linalg.sets import scatter_add
 from jaxgp.linalg.triangular import Graph, rows_of, set_rows
 
@@ -50,53 +52,35 @@ def _pairs(pattern: Pattern, nodes: Array) -> tuple[Any, Any, Array]:
     return np.append(a, diagonal), np.append(b, diagonal), addresses
 
 
-def eliminate(pattern: Pattern, weights: Array, variances: Array, precisions: Array) -> Update:
-    """Factorise, for (n, w) weights b, and (n,) conditional variances d and data precisions.
+def _update(weights: Array, variances: Array, gathered: Array) -> Update:
+    shrinkage = 1 + variances * gathered[:, -1]
+    correction = (gathered[:, :-1] + gathered[:, -1:] * weights) / shrinkage[:, None]
+    return Update(gathered[:, -1], shrinkage, correction)
 
-    An incomplete factorisation that breaks down gives NaN, as a failed Cholesky does.
-    """
+
+def _gather_messages(
+    pattern: Pattern, weights: Array, variances: Array, precisions: Array
+) -> Array:
+    """The (n, w + 1) precision that data and later nodes give each node, its diagonal last."""
     count, width = weights.shape
-    pattern = jax.lax.optimization_barrier(pattern)
-
-    def update(b: Array, d: Array, gathered: Array) -> Update:
-        shrinkage = 1 + d * gathered[:, -1]
-        return Update(
-            gathered[:, -1],
-            shrinkage,
-            (gathered[:, :-1] + gathered[:, -1:] * b) / shrinkage[:, None],
-        )
 
     def step(store: Array, nodes: Array) -> tuple[Array, None]:
         b, d = rows_of(weights, nodes), rows_of(variances, nodes)
         gathered = rows_of(store.reshape(count, width + 1), nodes)
-        correction = update(b, d, gathered).correction
+        correction = _update(b, d, gathered).correction
         updated = b - d[:, None] * correction
         i, j, addresses = _pairs(pattern, nodes)
         message = correction[:, i] * b[:, j] + updated[:, i] * gathered[:, j]
         return scatter_add(store, addresses, message), None
 
     store = jnp.pad(precisions[:, None], ((0, 0), (width, 0))).ravel()
-    if width:
-        store = jax.lax.scan(step, store, pattern.graph.steps, reverse=True)[0]
-    gathered = store.reshape(count, width + 1)
-    if not pattern.closed:
-        # Later nodes can only add to a precision. If they took half away, too much was dropped.
-        gathered = jnp.where(jnp.all(gathered[:, -1] >= precisions / 2), gathered, jnp.nan)
-    return update(weights, variances, gathered)
+    return jax.lax.scan(step, store, pattern.graph.steps, reverse=True)[0].reshape(count, width + 1)
 
 
-def selected_inverse(
+def _takahashi(
     pattern: Pattern, weights: Array, variances: Array, probes: Array
 ) -> tuple[Array, Array]:
-    """The (n,) variances of the graph's Gaussian, and Cov(parents) @ probes, of shape (n, w).
-
-    This is Takahashi's recursion. Pairs off the pattern count as zero, which makes it the
-    exact adjoint of `eliminate` where that is incomplete too.
-    """
     count, width = weights.shape
-    if not width:
-        return variances, probes
-    pattern = jax.lax.optimization_barrier(pattern)
     square = np.zeros((width, width), np.int32)
     square[np.tril_indices(width, -1)] = np.arange(width * (width - 1) // 2)
     square = square + square.T + np.diag(width * (width - 1) // 2 + np.arange(width))
@@ -116,3 +100,34 @@ def selected_inverse(
     empty = jnp.zeros((count, width + 1), weights.dtype), jnp.zeros_like(weights)
     store, products = jax.lax.scan(step, empty, pattern.graph.steps)[0]
     return store[:, -1], products
+
+
+_fastest_messages = with_cpu_lowering(_gather_messages, sweeps.gather_messages)
+_fastest_takahashi = with_cpu_lowering(_takahashi, sweeps.takahashi)
+
+
+def eliminate(pattern: Pattern, weights: Array, variances: Array, precisions: Array) -> Update:
+    """Factorise, for (n, w) weights b, and (n,) conditional variances d and data precisions.
+
+    An incomplete factorisation that breaks down gives NaN, as a failed Cholesky does.
+    """
+    gathered = precisions[:, None]
+    if weights.shape[1]:
+        gathered = _fastest_messages(pattern, weights, variances, precisions)
+    if not pattern.closed:
+        # Later nodes can only add to a precision. If they took half away, too much was dropped.
+        gathered = jnp.where(jnp.all(gathered[:, -1] >= precisions / 2), gathered, jnp.nan)
+    return _update(weights, variances, gathered)
+
+
+def selected_inverse(
+    pattern: Pattern, weights: Array, variances: Array, probes: Array
+) -> tuple[Array, Array]:
+    """The (n,) variances of the graph's Gaussian, and Cov(parents) @ probes, of shape (n, w).
+
+    This is Takahashi's recursion. Pairs off the pattern count as zero, which makes it the
+    exact adjoint of `eliminate` where that is incomplete too.
+    """
+    if not weights.shape[1]:
+        return variances, probes
+    return _fastest_takahashi(pattern, weights, variances, probes)

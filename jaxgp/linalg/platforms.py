@@ -5,6 +5,7 @@ second derivative would then meet the lowering. `custom_vjp` would forbid forwar
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ def with_cpu_lowering(
     arguments split by `eqx.partition`, and returns the gradient in `active`.
     """
 
+    @eqx.filter_jit  # so that repeated calls are traced and lowered once
     def function(*arguments: Any) -> Any:
         arrays, static = eqx.partition(arguments, eqx.is_array)
         flat, structure = jax.tree.flatten(arrays)
@@ -117,6 +119,21 @@ def _transpose(cotangents: Any, *flat: Any, pullback: Function, primals: int, **
     ]
 
 
+def _transpose_linear(cotangents: Any, *flat: Any, defined: Function, **_: Any) -> Any:
+    """For a call that is itself linear in some arguments, and was applied to tangents."""
+    unknown = [ad.is_undefined_primal(x) for x in flat]
+    zeros = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in itertools.compress(flat, unknown)]
+
+    def linear(*own: Any) -> Any:
+        values = iter(own)
+        return defined(
+            *(next(values) if gone else x for x, gone in zip(flat, unknown, strict=True))
+        )
+
+    gradients = iter(jax.vjp(linear, *zeros)[1]([ad.instantiate_zeros(c) for c in cotangents]))
+    return [next(gradients) if gone else None for gone in unknown]
+
+
 def _batch_call(flat: Any, axes: Any, *, avals: Any, pullback: Any, **forms: Any) -> Any:
     size = next(x.shape[axis] for x, axis in zip(flat, axes, strict=True) if axis is not None)
 
@@ -152,3 +169,4 @@ for _primitive, _batch in ((_call, _batch_call), (_tangent, _batch_tangent)):
     batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_call, mlir.lower_fun(_lowered, multiple_results=True), platform="cpu")
 ad.primitive_transposes[_tangent] = _transpose
+ad.primitive_transposes[_call] = _transpose_linear

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.linalg.cpu import sweeps
+from jaxgp.linalg.platforms import with_cpu_lowering
 from jaxgp.linalg.sets import entries_per_chunk, map_rows, scatter_add
 
 
@@ -35,30 +37,22 @@ def _mixed(parents: Array, weights: Array, x: Array) -> Array:
     return jnp.einsum("...w,...wc->...c", weights, rows_of(x, parents), precision="highest")
 
 
-def weighted_sum(parents: Array, weights: Array, x: Array) -> Array:
-    """Σₖ weights[i, k] x[parents[i, k]] for each row i, in bounded memory."""
+def _weighted_sum(parents: Array, weights: Array, x: Array) -> Array:
     if x.shape[1] == 1:
         return _mixed(parents, weights, x)
     chunk = entries_per_chunk() // max(1, parents.shape[1] * x.shape[1])
     return map_rows(lambda row: _mixed(row[0], row[1], x), (parents, weights), chunk)
 
 
-def spread(parents: Array, weights: Array, x: Array, count: int | None = None) -> Array:
-    """The transpose of `weighted_sum`: each row adds to its parents, of which there are `count`."""
-
+def _spread(parents: Array, weights: Array, x: Array, count: int) -> Array:
     def column(values: Array) -> Array:
-        return scatter_add(jnp.zeros(count or len(x), x.dtype), parents, weights * values[:, None])
+        return scatter_add(jnp.zeros(count, x.dtype), parents, weights * values[:, None])
 
     return jax.lax.map(column, x.T).T
 
 
-def solve(graph: Graph, weights: Array, right: Array, transposed: bool = False) -> Array:
-    """B⁻¹ right, or B⁻ᵀ right. Derivatives cost one more solve."""
-    if not graph.parents.shape[1]:
-        return right
-    parents, steps = jax.lax.optimization_barrier(graph)
-
-    used = jnp.sum(steps[:, 0] >= 0)
+def _sweep(graph: Graph, weights: Array, right: Array, transposed: bool) -> Array:
+    (parents, steps), used = graph, jnp.sum(graph.steps[:, 0] >= 0)
 
     def pull(step: Array, x: Array) -> Array:
         nodes = steps[step]
@@ -69,14 +63,32 @@ def solve(graph: Graph, weights: Array, right: Array, transposed: bool = False) 
         own = jnp.where(nodes[:, None] >= 0, rows_of(parents, nodes), -1)
         return scatter_add(x, own, rows_of(weights, nodes)[..., None] * rows_of(x, nodes)[:, None])
 
-    sweeps: Any = [
-        lambda _, x: jax.lax.fori_loop(0, used, pull, x),
-        lambda _, x: jax.lax.fori_loop(0, used, push, x),
-    ]
+    return jax.lax.fori_loop(0, used, push if transposed else pull, right)
+
+
+_fastest_sum = with_cpu_lowering(_weighted_sum, sweeps.weighted_sum)
+_fastest_spread = with_cpu_lowering(_spread, sweeps.spread)
+_fastest_sweep = with_cpu_lowering(_sweep, sweeps.sweep)
+
+
+def weighted_sum(parents: Array, weights: Array, x: Array) -> Array:
+    """Σₖ weights[i, k] x[parents[i, k]] for each row i, in bounded memory."""
+    return (_fastest_sum if parents.size else _weighted_sum)(parents, weights, x)
+
+
+def spread(parents: Array, weights: Array, x: Array, count: int | None = None) -> Array:
+    """The transpose of `weighted_sum`: each row adds to its parents, of which there are `count`."""
+    return (_fastest_spread if parents.size else _spread)(parents, weights, x, count or len(x))
+
+
+def solve(graph: Graph, weights: Array, right: Array, transposed: bool = False) -> Array:
+    """B⁻¹ right, or B⁻ᵀ right. Derivatives cost one more solve."""
+    if not graph.parents.shape[1]:
+        return right
     product = spread if transposed else weighted_sum
     return jax.lax.custom_linear_solve(
-        lambda x: x - product(parents, weights, x),
+        lambda x: x - product(graph.parents, weights, x),
         right,
-        sweeps[transposed],
-        sweeps[not transposed],
+        lambda _, x: _fastest_sweep(graph, weights, x, transposed),
+        lambda _, x: _fastest_sweep(graph, weights, x, not transposed),
     )

@@ -142,12 +142,20 @@ class Plan(eqx.Module):
         """Whether Σ is a covariance that does not depend on the noise, plus the noise."""
         return True
 
+    def prepared(self, kernel: Kernel, X: Array) -> Self:
+        """The plan for this kernel and these sites only, with what no noise affects done once."""
+        return self
+
     def padded(self) -> Self:
         """A plan for a rounder number of rows, which ignores those added after the real ones.
 
-        It serves `log_density`, `gram`, `information` and marginal predictions.
+        It serves `log_density`, `gram`, `smooth`, `information` and marginal predictions.
         """
         return self
+
+    def real_rows(self) -> Array:
+        """(n,): which rows are not such padding."""
+        return jnp.ones(self.sites.shape[0], bool)
 
     def divided(self, mesh: Any) -> "Plan":
         """The plan, with each device of a mesh holding and working on its share."""

@@ -1,5 +1,6 @@
 """The exact solver: one dense Cholesky factorisation."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -60,6 +61,7 @@ class ExactPlan(Plan):
     """The exact solver needs no preparation."""
 
     present: Array | None = None  # in a padded plan, which rows are real
+    matrix: Array | None = None  # in a prepared plan, the kernel's
 
     @property
     def factor_size(self) -> int:
@@ -92,11 +94,14 @@ class ExactPlan(Plan):
             lambda _, right: cho_solve(factor, right),
             symmetric=True,
         )
-        return matmul(prior.kernel.matrix(prior.X), weights)
+        return matmul(self._matrix(prior), weights)
 
     def colour(self, kernel: Kernel, X: Array, white: Array) -> Array:
         prior = Prior(kernel, X, jnp.zeros_like(X[:, 0]))
         return matmul(dense.cholesky(self._covariance(prior)), white)
+
+    def prepared(self, kernel: Kernel, X: Array) -> "ExactPlan":
+        return dataclasses.replace(self, matrix=kernel.matrix(X))
 
     def padded(self) -> "ExactPlan":
         rows, inputs = self.sites.shape
@@ -119,9 +124,15 @@ class ExactPlan(Plan):
         )
         return cross_products(changes.T) / 2
 
+    def real_rows(self) -> Array:
+        return super().real_rows() if self.present is None else self.present
+
+    def _matrix(self, prior: Prior) -> Array:
+        return prior.kernel.matrix(prior.X) if self.matrix is None else self.matrix
+
     def _covariance(self, prior: Prior) -> Array:
         on_diagonal = jnp.eye(len(prior.X), dtype=bool)
-        diagonal, matrix = self.diagonal(prior), prior.kernel.matrix(prior.X)
+        diagonal, matrix = self.diagonal(prior), self._matrix(prior)
         if self.present is not None:
             # An added row is an independent zero, whose density at this variance is 1.
             diagonal = jnp.where(self.present, diagonal, 1 / (2 * math.pi))

@@ -14,6 +14,7 @@ from jax import Array
 from jaxgp.kernels import Kernel
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.sets import normal_log_density
+from jaxgp.model import GP
 from jaxgp.solvers.base import Plan, Prior
 
 MOST_STEPS = 200
@@ -48,12 +49,22 @@ class Latent(NamedTuple):
     centre: Array
     likelihood: Likelihood
     y: Array
+    variance: Array  # the kernel's, on average
+    real: Array  # (n,) which rows are not a padded plan's padding
+
+    @classmethod
+    def of(cls, gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> "Latent":
+        """The problem for a model whose function has this offset."""
+        kernel, centre = gp.kernel, offset + gp.mean.vector(X)
+        variance = jnp.mean(kernel.diagonal(X))
+        real = plan.real_rows()
+        return cls(plan.prepared(kernel, X), kernel, X, centre, gp.likelihood, y, variance, real)
 
     def approximate(self, guess: Array | None = None, max_steps: int = MOST_STEPS) -> Laplace:
         """Find the mode and the evidence. Derivatives pass through the mode, not the iteration."""
         mode, (converged, steps) = jax.lax.custom_root(
             lambda f: f - self._smoothed(f, self._precision(f, "concavity")),
-            jax.lax.stop_gradient(self.first_guess() if guess is None else guess),
+            jax.lax.stop_gradient(self.real * (self.first_guess() if guess is None else guess)),
             lambda _, f: self._newton(f, max_steps),
             # Where the step is Newton's own, it does not depend on its starting point at the mode.
             (lambda _, right: right) if self._is_newton else _solve_by_iteration,
@@ -62,7 +73,7 @@ class Latent(NamedTuple):
         prior, pseudo_data = self.gaussian(mode)
         deviations = jnp.sqrt(prior.noise)
         stand_in = normal_log_density(deviations, self._slope(mode) * deviations)
-        value = self.plan.log_density(prior, pseudo_data) + jnp.sum(self._rows(mode) - stand_in)
+        value = self.plan.log_density(prior, pseudo_data) + self._total(self._rows(mode) - stand_in)
         return Laplace(
             value * jnp.where(converged, 1, jnp.nan), mode, converged > 0, steps.astype(int)
         )
@@ -80,18 +91,18 @@ class Latent(NamedTuple):
     def _is_newton(self) -> bool:
         return self.plan.noise_is_additive and self.likelihood.log_concave
 
+    def _total(self, by_row: Array) -> Array:
+        return jnp.sum(jnp.where(self.real, by_row, 0.0))
+
     def _rows(self, f: Array) -> Array:
         return self.likelihood.each_row("log_density", self.y, f)
 
     def _slope(self, f: Array) -> Array:
         return self.likelihood.each_row("slope", self.y, f)
 
-    def _variance(self) -> Array:
-        return jnp.mean(self.kernel.diagonal(self.X))
-
     def _precision(self, f: Array, kind: str) -> Array:
         # Below this floor the pseudo-data would be so large that rounding swamped the evidence.
-        floor = jnp.finfo(f.dtype).eps ** 0.5 / self._variance()
+        floor = jnp.finfo(f.dtype).eps ** 0.5 / self.variance
         return jnp.maximum(self.likelihood.each_row(kind, self.y, f), floor)
 
     def _pseudo(self, f: Array, precision: Array) -> tuple[Prior, Array]:
@@ -100,7 +111,8 @@ class Latent(NamedTuple):
         ) / precision
 
     def _smoothed(self, f: Array, precision: Array) -> Array:
-        return self.centre + self.plan.smooth(*self._pseudo(f, precision), f - self.centre)
+        smoothed = self.plan.smooth(*self._pseudo(f, precision), f - self.centre)
+        return jnp.where(self.real, self.centre + smoothed, 0.0)
 
     def _newton(self, start: Array, max_steps: int) -> tuple[Array, tuple[Array, Array]]:
         tolerance = float(jnp.finfo(start.dtype).eps) ** (1 / 3 if self._is_newton else 0.45)
@@ -112,7 +124,7 @@ class Latent(NamedTuple):
             precision = jnp.maximum(self._precision(f, "concavity"), damping * information)
             change = self._smoothed(f, precision) - f
             length = self._step_length(f, change, precision)
-            size = jnp.sqrt(jnp.max(change**2 * (information + 1 / self._variance())))
+            size = jnp.sqrt(jnp.max(change**2 * (information + 1 / self.variance)))
             damping *= jnp.where(length == 1, _DAMPING_DECAY, 1)
             return f + length * change, damping, size, count + 1
 
@@ -126,12 +138,12 @@ class Latent(NamedTuple):
 
     def _step_length(self, f: Array, change: Array, precision: Array) -> Array:
         """Halve until the log posterior must rise, by a bound that needs no prior precision."""
-        before, pull = self._rows(f), jnp.sum(self._slope(f) * change)
-        bend = (1 - _SUFFICIENT_RISE) * jnp.sum(precision * change**2)
+        before, pull = self._rows(f), self._total(self._slope(f) * change)
+        bend = (1 - _SUFFICIENT_RISE) * self._total(precision * change**2)
         rounding = 100 * jnp.finfo(f.dtype).eps * jnp.sum(jnp.abs(before) + precision * f**2 + 1)
 
         def too_long(length: Array) -> Array:
-            rise = jnp.sum(self._rows(f + length * change) - before) + length * (bend - pull)
+            rise = self._total(self._rows(f + length * change) - before) + length * (bend - pull)
             return ~(rise >= -rounding) & (length > 0.5**_MOST_HALVINGS)
 
         return jax.lax.while_loop(too_long, lambda length: length / 2, jnp.ones((), f.dtype))

@@ -1,5 +1,6 @@
 """Vecchia approximations that condition on latent values: NNGP, SGV and MRA."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp.geometry.graphs import pair_slots, schedule
+from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.elimination import Pattern
@@ -29,6 +31,7 @@ class LatentPlan(VecchiaPlan):
     latent: Array | None  # (n, m) which neighbours are latent; None if all are
     picks: Array | None  # (n, w) each parent's place in the set; None if the two agree
     regions: Any = None  # for MRA, the node whose chain a new point nearby inherits
+    field: smoothing.Field | None = None  # in a prepared plan; its noise is the jitter
 
     @classmethod
     def of(
@@ -44,6 +47,14 @@ class LatentPlan(VecchiaPlan):
     @property
     def noise_is_additive(self) -> bool:
         return self.latent is None
+
+    def prepared(self, kernel: Kernel, X: Array) -> Self:
+        if not self.noise_is_additive:
+            return self
+        variances = kernel.diagonal(X)
+        field = self._field(Prior(kernel, X, variances), X[:, :1])[0]
+        jitter = latent_jitter(variances, variances, self.factor_size)[self.layout.rows]
+        return dataclasses.replace(self, field=field._replace(noise=jitter))
 
     def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
         rows, problem = self.layout.rows, self._field(prior, residual[:, None])
@@ -75,6 +86,9 @@ class LatentPlan(VecchiaPlan):
     def _field(self, prior: Prior, columns: Array) -> tuple[smoothing.Field, Array, Array]:
         """By node: the field, what observed neighbours add to its means, and the data."""
         prior, y, sets = self._in_nodes(prior), columns[self.layout.rows], self.sets
+        if self.field is not None:
+            noise = jnp.maximum(prior.noise - self.field.noise, prior.noise / 2)
+            return self.field._replace(noise=noise), jnp.zeros_like(y), y
         kernel, points = embed(prior.kernel, prior.X)
         variances = kernel.diagonal(points)
         jitter = latent_jitter(variances, prior.noise, self.factor_size)

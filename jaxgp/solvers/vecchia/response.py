@@ -75,6 +75,9 @@ class ResponsePlan(VecchiaPlan):
         layout, sets = jax.device_put((layout, pad_rows(self.sets, -(-size // self.targets), -1)))
         return type(self)(Sites((size, inputs), None), layout, sets, None, self.targets, self.reach)
 
+    def real_rows(self) -> Array:
+        return super().real_rows() if self.layout.order is None else self.layout.order >= 0
+
     def divided(self, mesh: Any) -> Plan:
         from jaxgp.solvers.vecchia.sharded import ShardedPlan
 
