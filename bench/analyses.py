@@ -101,12 +101,11 @@ def meuse(table: Any, alone: bool) -> None:
 
 
 def co2(table: Any, alone: bool) -> None:
-    """The last five years, from those before."""
-    past, future = table[:-60], table[-60:]
+    """A trend, a slowly changing season and short-term variation."""
     seasons = kernels.Periodic() * kernels.SquaredExponential()
-    model = jg.GP(kernels.Matern(nu=2.5) + seasons, means.Polynomial(2))
-    fit = jg.fit(past.time, past.co2, model=model)
-    print(fit, diagnostics.scores(fit.predict(future.time).observed, future.co2), sep="\n")
+    kernel = kernels.SquaredExponential(lengthscale=50.0) + seasons + kernels.Matern()
+    fit = jg.fit(table.time, table.co2, model=jg.GP(kernel, means.Constant()))
+    print(fit, f"Leaving one out: {diagnostics.leave_one_out(fit).scores()}", sep="\n")
 
 
 def borehole(unit: NDArray) -> NDArray:

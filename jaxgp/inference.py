@@ -87,7 +87,8 @@ def laplace(
 
     Args:
         gp: The model.
-        plan: For large data, from `Vecchia(conditioning="latent")`.
+        plan: A response Vecchia plan is used with latent conditioning. Planning for that
+            in the first place, with `conditioning="latent"`, is faster.
         X: Sites, of shape (n, d) or (n,).
         y: Observations, of shape (n,).
         offset: A known term added to the function.
@@ -270,6 +271,7 @@ def _laplace(
 def _condition(
     gp: GP, plan: Plan, X: Array, y: Array, offset: Array, coefficients: Coefficients | None
 ) -> tuple[Posterior, Array]:
+    plan = plan if isinstance(gp.likelihood, Gaussian) else plan.for_pseudo_data()
     prior, residual, found = equivalent_problem(gp, plan, X, y, offset)
     columns = residual[:, None]
     if coefficients is not None:

@@ -146,6 +146,23 @@ def test_every_solver_agrees_with_the_exact_one_in_its_limit(solver):
     assert_close(flat(ours[:2]), flat(exact[:2]), 1e-7)
 
 
+def test_a_response_plan_conditions_on_latent_values(monkeypatch):
+    monkeypatch.setattr("jaxgp.solvers.vecchia.latent.LARGEST_FILLED", 0)
+    model, y = problem("logit")
+    solvers = (
+        jg.Vecchia(6, prediction_neighbors=9),
+        jg.Vecchia(6, "maxmin", "latent", prediction_neighbors=9),
+    )
+
+    @jax.jit
+    def results(plan):
+        return jg.log_likelihood(model, plan, X, y), jg.condition(model, plan, X, y).predict(
+            X[:3] + 0.1
+        ).mean
+
+    assert_close(*(flat(results(solver.plan(X))) for solver in solvers))
+
+
 def test_an_unfinished_iteration_gives_a_status_and_no_number():
     (model, y), plan = problem("poisson"), jg.Exact().plan(X)
     result = jg.laplace(model, plan, X, y, max_steps=1)

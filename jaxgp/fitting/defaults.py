@@ -1,5 +1,6 @@
 """The model and the solver that a fit uses unless it is given others."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -45,6 +46,14 @@ def default_solver(model: GP, shape: tuple[int, ...], sharded: bool = False) -> 
     if inputs > FEW_INPUTS or has_outputs(model.kernel):
         return Vecchia()
     return Vecchia(neighbors=58, block_size=14)
+
+
+def suited_solver(model: GP, solver: Solver) -> Solver:
+    """The solver, with latent conditioning in place of response if Laplace needs that."""
+    response = isinstance(solver, Vecchia) and solver.conditioning == "response"
+    if isinstance(model.likelihood, Gaussian) or not response:
+        return solver
+    return dataclasses.replace(solver, conditioning="latent", block_size=1)  # type: ignore[call-arg]
 
 
 def with_long_range(fit: "Fit") -> GP | None:

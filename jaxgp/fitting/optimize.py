@@ -16,6 +16,7 @@ TOLERANCE = 1e-3  # in log-likelihood: estimates are within 0.05 standard errors
 
 _DIFFERENCE_STEP = 1e-4
 _FLAT = 1e-4
+_POLISHED_UP_TO = 2000  # rows; steps beyond the tolerance are then nearly free
 _ROUGH_GAIN = 0.01  # in the log-likelihood of a sample
 _CURVATURE_HOLDS_WITHIN = 0.01
 
@@ -91,7 +92,8 @@ def minimize(
     whitening: NDArray | None = None,
 ) -> Outcome:
     """Step until the curvature confirms an optimum, the steps run out, or nothing improves."""
-    least_gain = _ROUGH_GAIN if effort.rough else max(1e-7, 1e-10 * objective.rows)
+    least_gain = 1e-7 if objective.rows <= _POLISHED_UP_TO else TOLERANCE / 10
+    least_gain = _ROUGH_GAIN if effort.rough else least_gain
     if effort.optimizer is None:
         stepper = steppers.lbfgs(objective, least_gain)
     else:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jaxgp.buckets import pad_rows
 from jaxgp.fitting.data import Data
+from jaxgp.fitting.defaults import suited_solver
 from jaxgp.fitting.objective import GaussianObjective, LaplaceObjective, Objective
 from jaxgp.fitting.options import Effort, Goal
 from jaxgp.fitting.trend import Trend
@@ -40,6 +41,7 @@ class Problem(NamedTuple):
     def of(cls, data: Data, model: GP, solver: Solver, goal: Goal, effort: Effort) -> "Problem":
         """Set up, for a model that is already shaped for the data."""
         goal.check(model)
+        solver = suited_solver(model, solver)
         effort.check(model, solver, goal)
         free, named = free_leaves(model, goal.fixed), {*goal.bounds, *goal.priors}
         in_trend = [model.mean.linear and is_under(leaf.path, "mean") for leaf in free]

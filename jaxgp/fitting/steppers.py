@@ -39,7 +39,16 @@ def lbfgs(objective: Objective, least_gain: float) -> Stepper:
             promised = -0.5 * point.gradient @ basis @ direction
             if not promised > 0 or (promised < least_gain and improvement < 100 * least_gain):
                 return
-            length, found = _line_search(objective, point, basis @ direction, least_gain)
+            # A parameter that runs off along a plateau should not hold the others back.
+            step = basis @ direction
+            clipped = step.clip(-LONGEST_STRIDE, LONGEST_STRIDE)
+            if (
+                np.any(clipped != step)
+                and improvement < np.inf
+                and point.gradient @ clipped < -promised
+            ):
+                step, direction = clipped, np.linalg.solve(basis, clipped)
+            length, found = _line_search(objective, point, step, least_gain)
             if not length:
                 return
             place, improvement, point = place + length * direction, point.loss - found.loss, found

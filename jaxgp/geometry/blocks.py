@@ -11,6 +11,7 @@ from jaxgp.geometry.metrics import Search
 from jaxgp.geometry.neighbors import interleave
 
 _LEVEL_GROWTH = 4
+_PROBES = 100
 
 
 def group_into_blocks(points: NDArray, order: NDArray, size: int) -> NDArray:
@@ -37,13 +38,27 @@ def nearest_earlier_to_blocks(
     size = blocks.shape[1]
     ranks = np.empty(len(rows) + 1, np.int32)
     ranks[blocks] = np.arange(len(blocks))[:, None]
-    found, pending = np.full((len(blocks), count), -1, np.int32), np.arange(len(blocks))
-    # Short lists nearly always fill a set; full ones are a second resort.
-    for depth in (min(count, math.ceil(1.2 * count / math.sqrt(size))), count):
-        members = np.where(blocks[pending] < 0, blocks[pending, :1], blocks[pending]).ravel()
-        lists = search(ranks[:-1], rows[members], ranks[members], depth)
-        found[pending] = interleave(lists.reshape(len(pending), size, depth), count, len(rows))
-        pending = np.flatnonzero(
-            (found >= 0).sum(axis=1) < np.minimum(count, size * np.arange(len(blocks)))
-        )
+    members = np.where(blocks < 0, blocks[:, :1], blocks)
+    wanted = np.minimum(count, size * np.arange(len(blocks)))
+
+    def lists(chosen: NDArray, depth: int) -> NDArray:
+        queries = members[chosen].ravel()
+        found = search(ranks[:-1], rows[queries], ranks[queries], depth)
+        return found.reshape(len(chosen), size, depth)
+
+    def short(chosen: NDArray, found: NDArray) -> NDArray:
+        return chosen[(found >= 0).sum(axis=1) < wanted[chosen]]
+
+    # Shorter lists fill most sets just the same. A few blocks show how short they can be.
+    everything = np.arange(len(blocks))
+    probes, depth = everything[:: 1 + len(blocks) // _PROBES], count
+    probed = lists(probes, count)
+    while depth > 1:
+        trial = np.ascontiguousarray(probed[:, :, : 9 * depth // 10])
+        if len(short(probes, interleave(trial, count, len(rows)))) > len(probes) // 12:
+            break
+        depth = trial.shape[2]
+    found = interleave(lists(everything, depth), count, len(rows))
+    if len(pending := short(everything, found)):
+        found[pending] = interleave(lists(pending, count), count, len(rows))
     return found

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxgp.linalg.cpu import sweeps
 from jaxgp.linalg.platforms import with_cpu_lowering
-from jaxgp.linalg.sets import scatter_add
+from jaxgp.linalg.sets import entries_per_chunk, map_rows, scatter_add
 from jaxgp.linalg.triangular import Graph, rows_of, set_rows
 
 
@@ -23,9 +23,7 @@ class Pattern(eqx.Module):
     """A graph whose parents are listed earliest first, and where their pairs meet."""
 
     graph: Graph
-    slots: (
-        Array | None
-    )  # from `geometry.graphs.pair_slots`; None if each list extends its last parent's
+    slots: Array | None  # from `meeting_places`; None if each list extends its last parent's
     closed: bool = eqx.field(static=True)  # whether every pair meets
 
 
@@ -102,6 +100,20 @@ def _takahashi(
     return store[:, -1], products
 
 
+def _meeting_places(parents: Array) -> Array:
+    a, b = np.tril_indices(parents.shape[1], -1)
+
+    def of_node(own: Array) -> Array:
+        meets = (parents[own[a]] == own[b][:, None]) & (own[a] >= 0)[:, None]
+        return jnp.where(meets.any(axis=1), meets.argmax(axis=1), -1).astype(np.int16)
+
+    if not len(a):
+        return jnp.zeros((len(parents), 0), np.int16)
+    return map_rows(of_node, parents, entries_per_chunk() // len(a) // parents.shape[1])
+
+
+#: The `slots` of a pattern, from its parents.
+meeting_places = with_cpu_lowering(_meeting_places, sweeps.meeting_places)
 _fastest_messages = with_cpu_lowering(_gather_messages, sweeps.gather_messages)
 _fastest_takahashi = with_cpu_lowering(_takahashi, sweeps.takahashi)
 

@@ -142,6 +142,10 @@ class Plan(eqx.Module):
         """Whether Σ is a covariance that does not depend on the noise, plus the noise."""
         return True
 
+    def for_pseudo_data(self) -> "Plan":
+        """The plan on which to make the Laplace approximation."""
+        return self
+
     def prepared(self, kernel: Kernel, X: Array) -> Self:
         """The plan for this kernel and these sites only, with what no noise affects done once."""
         return self

@@ -57,8 +57,8 @@ class Latent(NamedTuple):
         """The problem for a model whose function has this offset."""
         kernel, centre = gp.kernel, offset + gp.mean.vector(X)
         variance = jnp.mean(kernel.diagonal(X))
-        real = plan.real_rows()
-        return cls(plan.prepared(kernel, X), kernel, X, centre, gp.likelihood, y, variance, real)
+        prepared = plan.for_pseudo_data().prepared(kernel, X)
+        return cls(prepared, kernel, X, centre, gp.likelihood, y, variance, plan.real_rows())
 
     def approximate(self, guess: Array | None = None, max_steps: int = MOST_STEPS) -> Laplace:
         """Find the mode and the evidence. Derivatives pass through the mode, not the iteration."""

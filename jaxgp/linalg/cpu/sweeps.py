@@ -59,6 +59,17 @@ def takahashi(pattern: Any, weights: Array, variances: Array, probes: Array) -> 
     return tuple(_lowering(_takahashi, shapes, *_arrays(pattern), weights, variances, probes))
 
 
+def meeting_places(parents: Array) -> Array:
+    """As in `linalg.elimination`."""
+
+    def run(slots: NDArray, parents: NDArray) -> None:
+        slots.fill(-1)
+        pair_slots(parents, slots)
+
+    shape = len(parents), parents.shape[1] * (parents.shape[1] - 1) // 2
+    return on_buffers(run, jax.ShapeDtypeStruct(shape, np.int16), parents)
+
+
 def _arrays(pattern: Any) -> tuple[Array, ...]:
     slots = pattern.slots
     if slots is None or not slots.size:  # every node shares one row
@@ -103,6 +114,32 @@ def _sweep(
 ) -> None:
     out[...] = right
     _along_edges(out, parents, nodes[::-1].copy() if push else nodes, weights, out, push)
+
+
+@compiled
+def pair_slots(parents: NDArray, slots: NDArray) -> bool:
+    """Say where each pair of a node's parents meets, and return whether all of them do.
+
+    Parents must be listed earliest first. For a > b, entry a (a - 1) / 2 + b of the node's
+    row of `slots`, which starts as -1, gets the place of parent b in the list of parent a.
+    """
+    place, closed = np.full(len(parents) + 1, -1, np.int32), True
+    for node in range(len(parents)):
+        for a in range(parents.shape[1]):
+            parent = parents[node, a]
+            if parent < 0:
+                break
+            found = 0
+            for slot in range(parents.shape[1]):
+                b = place[parents[parent, slot]]
+                if b >= 0:
+                    slots[node, a * (a - 1) // 2 + b] = slot
+                    found += 1
+            closed &= found == a
+            place[parent] = a
+        for parent in parents[node]:
+            place[parent] = -1
+    return closed
 
 
 @compiled

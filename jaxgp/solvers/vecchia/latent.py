@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgp.geometry.graphs import pair_slots, schedule
+from jaxgp.geometry.graphs import schedule
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals
-from jaxgp.linalg.elimination import Pattern
+from jaxgp.linalg.cpu.sweeps import pair_slots
+from jaxgp.linalg.elimination import Pattern, meeting_places
 from jaxgp.linalg.triangular import Graph, weighted_sum
 from jaxgp.solvers.base import Conditioned, Prior, Sites, cross_products, latent_jitter
 from jaxgp.solvers.vecchia import smoothing
@@ -22,6 +23,7 @@ from jaxgp.solvers.vecchia.prediction_sets import Reach
 
 LARGEST_FILLED = 500  # up to so many points, the posterior factor may fill in completely
 _LARGEST_PAIR_TABLE = 2**33  # bytes
+_STEADYING_JITTER = 1e-5
 
 
 class LatentPlan(VecchiaPlan):
@@ -44,6 +46,18 @@ class LatentPlan(VecchiaPlan):
         steps = schedule(sets, 1, layout.order)
         return cls(sites, layout, sets, steps, 1, reach, pattern, mixed, picks)
 
+    @classmethod
+    def on_sets_of(cls, plan: VecchiaPlan) -> Self:
+        """Latent conditioning on another plan's sets. Unlike `of`, this works under `jit`."""
+        (parents, steps), order = plan.graph(), plan.layout.order
+        nodes = jnp.arange(len(order), dtype=np.int32)
+        positions = jnp.zeros_like(nodes).at[order].set(nodes)
+        ranks = jnp.sort(jnp.where(parents < 0, len(order), positions[parents]), axis=1)
+        parents = jnp.append(order, -1)[ranks].astype(np.int32)
+        pattern = Pattern(Graph(parents, steps), meeting_places(parents), False)
+        sets = jnp.column_stack([parents, nodes])
+        return cls(plan.sites, plan.layout, sets, steps, 1, plan.reach, pattern, None, None)
+
     @property
     def noise_is_additive(self) -> bool:
         return self.latent is None
@@ -53,7 +67,7 @@ class LatentPlan(VecchiaPlan):
             return self
         variances = kernel.diagonal(X)
         field = self._field(Prior(kernel, X, variances), X[:, :1])[0]
-        jitter = latent_jitter(variances, variances, self.factor_size)[self.layout.rows]
+        jitter = self._jitter(variances, variances)[self.layout.rows]
         return dataclasses.replace(self, field=field._replace(noise=jitter))
 
     def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
@@ -72,16 +86,21 @@ class LatentPlan(VecchiaPlan):
     def condition(self, prior: Prior, columns: Array) -> Conditioned:
         field, shift, y = self._field(prior, columns)
         smoothed = smoothing.Smoothed.of(self.pattern, field)
+        mean, prior = smoothed.best(smoothed.wanted(shift, y))[0], self._in_nodes(prior)
+        jitter = self._jitter(prior.kernel.diagonal(prior.X), prior.noise)
+        own = Latents(smoothed, mean, jitter, self.layout.rows, self.regions)
         # Where latent values lean on nearby data, those data predict better than they do.
-        extended = self.latent is None
-        latents = Latents(
-            smoothed, smoothed.best(smoothed.wanted(shift, y))[0], self.layout.rows, self.regions
-        )
-        prior = self._in_nodes(prior)
+        extended = own if self.latent is None else None
         prior = prior._replace(noise=self.noise(prior))
-        return SparseConditioned(
-            prior, y, self.layout.order, self.reach, latents if extended else None, latents
-        )
+        return SparseConditioned(prior, y, self.layout.order, self.reach, extended, own)
+
+    def _jitter(self, variances: Array, noise: Array) -> Array:
+        """The part of the noise to count as latent."""
+        jitter = latent_jitter(variances, noise, self.factor_size)
+        if self.pattern.closed:
+            return jitter
+        # Smooth kernels have huge weights of opposite signs, which break an incomplete factor.
+        return jnp.maximum(jitter, jnp.minimum(noise / 100, _STEADYING_JITTER * variances))
 
     def _field(self, prior: Prior, columns: Array) -> tuple[smoothing.Field, Array, Array]:
         """By node: the field, what observed neighbours add to its means, and the data."""
@@ -91,7 +110,7 @@ class LatentPlan(VecchiaPlan):
             return self.field._replace(noise=noise), jnp.zeros_like(y), y
         kernel, points = embed(prior.kernel, prior.X)
         variances = kernel.diagonal(points)
-        jitter = latent_jitter(variances, prior.noise, self.factor_size)
+        jitter = self._jitter(variances, prior.noise)
         noise, diagonal = (
             self.noise(Prior(kernel, points, prior.noise - jitter)),
             variances + jitter,

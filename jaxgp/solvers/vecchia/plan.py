@@ -60,7 +60,7 @@ class VecchiaPlan(Plan):
     def neighbors(self) -> NDArray:
         """(n, m): for each position, the earlier positions it conditions on, padded with -1."""
         order = np.asarray(self.layout.order)
-        return np.append(inverse_permutation(order), -1)[np.asarray(self._graph().parents)[order]]
+        return np.append(inverse_permutation(order), -1)[np.asarray(self.graph().parents)[order]]
 
     @property
     def factor_size(self) -> int:
@@ -68,7 +68,7 @@ class VecchiaPlan(Plan):
 
     def factor(self, prior: Prior) -> Factor:
         """The sparse factor of the prior's covariance, noise included, on these sets."""
-        system, graph = self._system(prior), self._graph()
+        system, graph = self._system(prior), self.graph()
         sets = jnp.column_stack([graph.parents, jnp.arange(len(prior.X), dtype=np.int32)])
         return Factor(self.layout.rows, graph, *conditionals.regress(*system[:3], sets))
 
@@ -106,7 +106,8 @@ class VecchiaPlan(Plan):
         kernel, features = embed(prior.kernel, prior.X)
         return System(kernel, features, self.diagonal(Prior(kernel, features, prior.noise)), values)
 
-    def _graph(self) -> Graph:
+    def graph(self) -> Graph:
+        """Each node's own parents, even where sets are shared."""
         if self.targets == 1:
             return Graph(self.sets[:, :-1], self.steps)
         width = self.sets.shape[1] - 1

@@ -27,6 +27,7 @@ class Latents(NamedTuple):
 
     smoothed: Smoothed
     mean: Array  # (n, c)
+    jitter: Array  # (n,) the part of the noise that these values include
     rows: Array  # the caller's row of each node
     regions: Array | None
 
@@ -165,7 +166,7 @@ class SparseConditioned(Conditioned):
         typical = jnp.mean(variances[: len(X)]) if target == Target() else 0.0
         own = latent_jitter(jnp.maximum(variances[first:], typical), jnp.mean(noise), size)
         own = jnp.where(own > 0, own, jnp.finfo(own.dtype).eps)
-        added = [noise, latent_jitter(variances[: len(X)], noise, size)][: len(known)]
+        added = [noise] if self.latents is None else [noise, self.latents.jitter]
         diagonal = variances + jnp.concatenate([*added, own])
         earlier = jnp.where(links.earlier < 0, -1, links.earlier + first)
         sets = jnp.column_stack(

@@ -17,6 +17,7 @@ from jaxgp.linalg import conditionals
 from jaxgp.linalg.sets import normal_log_density
 from jaxgp.linalg.triangular import weighted_sum
 from jaxgp.solvers.base import Plan, Prior, Sites, cross_products
+from jaxgp.solvers.vecchia.latent import LatentPlan
 from jaxgp.solvers.vecchia.plan import Layout, VecchiaPlan
 from jaxgp.solvers.vecchia.prediction import SparseConditioned
 from jaxgp.solvers.vecchia.prediction_sets import Reach
@@ -78,6 +79,10 @@ class ResponsePlan(VecchiaPlan):
     def real_rows(self) -> Array:
         return super().real_rows() if self.layout.order is None else self.layout.order >= 0
 
+    def for_pseudo_data(self) -> Plan:
+        # Pseudo-data are so noisy that a few neighbours' say far too little.
+        return LatentPlan.on_sets_of(self)
+
     def divided(self, mesh: Any) -> Plan:
         from jaxgp.solvers.vecchia.sharded import ShardedPlan
 
@@ -137,4 +142,4 @@ class Minibatch(ResponsePlan):
     def condition(self, *_: Any, **__: Any) -> Any:
         raise TypeError("A minibatch only estimates the likelihood. Use the whole plan here.")
 
-    factor = whiten = smooth = condition
+    factor = whiten = for_pseudo_data = condition

@@ -55,7 +55,7 @@ class ShardedPlan(Plan):
     def colour(self, *_: Any, **__: Any) -> Any:
         raise TypeError("This sweeps over all the points in turn, so it needs a plan with no mesh.")
 
-    whiten = leave_one_out = colour
+    whiten = leave_one_out = for_pseudo_data = colour
 
     def _total(self, method: Callable[..., Array], *arguments: Any) -> Array:
         def own_part(share: ResponsePlan, *arguments: Any) -> Array:
