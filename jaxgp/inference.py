@@ -18,12 +18,14 @@ from jaxgp.inputs import (
     working_dtype,
 )
 from jaxgp.likelihoods import Gaussian
+from jaxgp.linalg.platforms import kept_out_of_programs
 from jaxgp.model import GP
 from jaxgp.parameters import cast, is_traced
 from jaxgp.posterior import Coefficients, Posterior
 from jaxgp.solvers import Factor, Plan, Prior
 from jaxgp.solvers.laplace import MOST_STEPS, Laplace, Latent
 from jaxgp.solvers.vecchia.plan import VecchiaPlan
+from jaxgp.solvers.vecchia.response import Minibatch
 
 
 def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> Array:
@@ -156,6 +158,7 @@ def colour(gp: GP, plan: Plan, X: Any, white: Any) -> Array:
     X = checked_sites(gp, plan, X)
     white = as_response(white, len(X), name="white")
     dtype = checked_dtype(plan, X, white)
+    plan, X = kept_out_of_programs((plan, X))
     return _colour(cast(gp, dtype), plan, jnp.asarray(X, dtype), jnp.asarray(white, dtype))
 
 
@@ -294,6 +297,8 @@ def _checked(gp: GP, plan: Plan, X: Any, y: Any, offset: Any) -> tuple[Any, ...]
     y, offset = as_response(y, len(X)), as_per_row(offset, len(X), "offset")
     dtype = checked_dtype(plan, X, y)
     check_response(gp, X, y)
+    if not isinstance(plan, Minibatch):  # whose step would then copy all the data
+        plan, X, y = kept_out_of_programs((plan, X, y))
     return cast(gp, dtype), plan, *(jnp.asarray(array, dtype) for array in (X, y, offset))
 
 

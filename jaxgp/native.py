@@ -1,6 +1,9 @@
-"""Compilation and threads for the loops that run outside XLA."""
+"""Compilation, threads and signals for the loops that run outside XLA."""
 
-from collections.abc import Callable
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -27,3 +30,19 @@ def in_parallel(work: Callable[[int, int], Result], count: int, grain: int) -> l
     edges = [count * share // shares for share in range(shares + 1)]
     others = [_POOL.submit(work, *edges[share : share + 2]) for share in range(1, shares)]
     return [work(0, edges[1]), *(other.result() for other in others)]
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C until the block ends. Inside a callback, XLA would turn it into another error."""
+    handler, received = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])

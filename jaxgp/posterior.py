@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.buckets import bucket, pad_rows
+from jaxgp.buckets import pad_rows
 from jaxgp.gaussian import Gaussian
 from jaxgp.gaussian.value import as_array
 from jaxgp.inputs import as_per_row, as_points, check_count
@@ -199,7 +199,7 @@ def in_batches(function: Callable[[Any], tuple[Any, ...]], X_new: Any, training_
     """Apply a function of points in batches, which bound the memory and seldom recompile it."""
     batches = -(-len(X_new) // max(_LARGEST_BATCH, training_rows // 8)) or 1
     size = max(_SMALLEST_BATCH, -(-len(X_new) // batches))
-    size = bucket(size, _SMALLEST_BATCH) if size <= _COARSEST_PADDING else _rounded_up(size)
+    size = _rounded_up(size)
     padded = pad_rows(X_new, batches * size)
     results = list(map(function, np.split(padded, batches)))
     xp = jnp if is_traced(results) else np
@@ -207,6 +207,8 @@ def in_batches(function: Callable[[Any], tuple[Any, ...]], X_new: Any, training_
 
 
 def _rounded_up(size: int) -> int:
+    if size <= _COARSEST_PADDING // 4:
+        return _SMALLEST_BATCH if size <= _SMALLEST_BATCH else _COARSEST_PADDING // 4
     grain = max(_COARSEST_PADDING, 1 << (size.bit_length() - 4))
     return -(-size // grain) * grain
 

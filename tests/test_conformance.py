@@ -119,11 +119,20 @@ def test_vmap_equals_a_loop_and_float32_stays_float32(case):
 
 
 def test_lowers_for_cuda_without_a_host_callback(case):
-    def everything(model, plan, X, y):
-        draws = jg.sample_prior(jax.random.key(0), model, plan, X, 2)
-        return jax.value_and_grad(jg.log_likelihood, (0, 2, 3))(model, plan, X, y), draws
+    def everything(model, plan, X, y, new):
+        key, posterior = jax.random.key(0), jg.condition(model, plan, X, y)
+        counts = model.replace(likelihood=jg.likelihoods.Poisson())
+        return (
+            jax.value_and_grad(jg.log_likelihood, (0, 2, 3))(model, plan, X, y),
+            jax.value_and_grad(jg.log_likelihood)(counts, plan, X, y) if incomplete else None,
+            jg.sample_prior(key, model, plan, X, 2),
+            posterior.predict(new).variance,
+            posterior.sample(key, new, 2),
+        )
 
-    traced = jax.jit(everything).trace(case.model, case.solver.plan(case.X), case.X, case.Y)
+    arguments = case.model, case.solver.plan(case.X), case.X, case.Y
+    incomplete = case.solver is SOLVERS["response"][1]  # under Laplace, it takes every sparse step
+    traced = jax.jit(everything).trace(*arguments, jg.condition(*arguments).plan(case.new))
     assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

@@ -285,3 +285,13 @@ def test_student_t_shrugs_off_outliers():
 def test_impossible_data_are_named(likelihood, y, message):
     with pytest.raises(ValueError, match=message):
         jg.fit([0, 1, 2], y, model=jg.GP(kernels.Matern(), likelihood=likelihood))
+
+
+def test_a_smooth_kernel_does_not_break_the_incomplete_factor():
+    rng = np.random.default_rng(0)
+    sites, y = 0.3 * rng.random((1500, 2)), rng.random(1500) < 0.4
+    model = jg.GP(kernels.SquaredExponential(1.0, 0.03), likelihood=likelihoods.Bernoulli())
+    solvers = jg.Vecchia(20, conditioning="latent"), jg.Exact()
+    ours, exact = (jg.laplace(model, solver.plan(sites), sites, y) for solver in solvers)
+    assert abs(ours.log_likelihood - exact.log_likelihood) < 1.5
+    assert np.std(ours.mode - exact.mode) < 0.04

@@ -1,5 +1,6 @@
 """The CPU lowering equals the JAX definition, and no transformation can tell them apart."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 import jaxgp as jg
 from jaxgp.kernels import Matern, SquaredExponential
+from jaxgp.linalg import elimination, triangular
 from jaxgp.linalg import sets as definition
-from jaxgp.linalg.cpu import lowering
+from jaxgp.linalg.cpu import lowering, sweeps
 from jaxgp.linalg.sets import WEIGHTS
 from jaxgp.parameters import cast
 from tests.support import Cauchy, assert_close, dense_log_density, field, flat, gp, matern32
@@ -158,3 +160,39 @@ def test_prediction_in_several_batches_equals_one(monkeypatch):
     whole = posterior.predict(new)
     monkeypatch.setattr("jaxgp.posterior._LARGEST_BATCH", 64)
     assert_close(flat(posterior.predict(new)), flat(whole))
+
+
+def test_large_arrays_that_a_program_closes_over_stay_out_of_it(monkeypatch):
+    monkeypatch.setattr("jaxgp.linalg.platforms._LARGE_CONSTANT", 1000)
+    rng, lengths = np.random.default_rng(0), []
+    for rows in (20_000, 500):
+        X, y = rng.random((rows, 2)), rng.standard_normal(rows)
+        plan = jg.Vecchia(5).plan(X)
+        slopes = jax.jit(jax.grad(functools.partial(jg.log_likelihood, plan=plan, X=X, y=y)))
+        lengths.append(len(slopes.lower(gp()).as_text()))
+    assert lengths[0] < 1.05 * lengths[1]
+    assert_close(flat(slopes(gp())), flat(jax.grad(jg.log_likelihood)(gp(), plan, X, y)))
+
+
+@pytest.mark.parametrize("solver", [jg.Vecchia(7, conditioning="latent"), jg.MRA(3, 2)], ids=str)
+def test_the_sweeps_equal_their_definitions(solver):
+    rng = np.random.default_rng(0)
+    pattern = solver.plan(rng.random((600, 2))).pattern
+    graph, parents = pattern.graph, pattern.graph.parents
+    weights, probes = (
+        jnp.asarray(0.1 * rng.standard_normal((2, *parents.shape))) * (parents >= 0)[None]
+    )
+    x, sizes = jnp.asarray(rng.standard_normal((600, 3))), jnp.asarray(rng.random((2, 600)))
+    cases = [
+        (triangular._weighted_sum, sweeps.weighted_sum, (parents, weights, x)),
+        (triangular._spread, sweeps.spread, (parents, weights, x[:, :1], 600)),
+        (triangular._sweep, sweeps.sweep, (graph, weights, x[:, :1], False)),
+        (triangular._sweep, sweeps.sweep, (graph, weights, x, True)),
+        (elimination._gather_messages, sweeps.gather_messages, (pattern, weights, *sizes)),
+        (elimination._takahashi, sweeps.takahashi, (pattern, weights, sizes[0], probes)),
+        (elimination._meeting_places, sweeps.meeting_places, (parents,)),
+    ]
+    for defined, lowered, arguments in cases:
+        assert_close(
+            *(flat(eqx.filter_jit(form)(*arguments)) for form in (lowered, defined)), 1e-12
+        )

@@ -1,6 +1,8 @@
 """Saving, loading and resuming."""
 
+import itertools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -15,7 +17,7 @@ import pytest
 import jaxgp as jg
 from jaxgp import kernels, likelihoods, means
 from jaxgp.fitting.encoding import Decoder, encode
-from jaxgp.fitting.search import Search
+from jaxgp.linalg.cpu import tabulated
 from tests.support import Cauchy, assert_close, field, flat, gp
 
 X, Y = field(150)
@@ -177,19 +179,20 @@ def test_a_crash_while_saving_leaves_the_earlier_file(fit, tmp_path, monkeypatch
 
 
 def test_an_interrupted_fit_continues_from_its_best_point(tmp_path, monkeypatch):
-    whole, report, steps = jg.fit(X, Y), Search._report, []
+    options, compute, calls = {"solver": jg.Vecchia(10)}, tabulated.backward_sets, itertools.count()
+    whole = jg.fit(X, Y, **options)
 
-    def interrupt_the_third(search, point):
-        report(search, point)
-        steps.append(-point.loss)
-        if len(steps) == 3:
-            signal.raise_signal(signal.SIGINT)
+    def interrupt_the_ninth(*arguments):
+        if next(calls) == 8:
+            os.kill(os.getpid(), signal.SIGINT)
+        return compute(*arguments)
 
-    monkeypatch.setattr(Search, "_report", interrupt_the_third)
+    # Most of a fit's time, and so most interruptions, fall inside this callback.
+    monkeypatch.setattr(tabulated, "backward_sets", interrupt_the_ninth)
     with pytest.raises(KeyboardInterrupt) as caught:
-        jg.fit(X, Y, checkpoint=tmp_path / "best.npz")
+        jg.fit(X, Y, checkpoint=tmp_path / "best.npz", **options)
     for partial in (caught.value.fit, jg.load(tmp_path / "best.npz")):
         assert partial.status is jg.Status.INTERRUPTED
         resumed = partial.resume()
-        assert resumed.trace[0] == pytest.approx(steps[2])
+        assert whole.trace[0] < partial.log_likelihood == pytest.approx(resumed.trace[0])
         assert resumed.log_likelihood == pytest.approx(whole.log_likelihood, abs=1e-4)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from jaxgp.inference import fisher_information, gaussian_problem
 from jaxgp.linalg.sets import LOG_TWO_PI
 from jaxgp.model import GP
+from jaxgp.native import interrupts_deferred
 from jaxgp.parameters import Rebuild
 from jaxgp.solvers import Plan, Prior
 from jaxgp.solvers.laplace import Latent
@@ -64,8 +65,9 @@ class Objective(eqx.Module):
 
     def evaluate(self, theta: NDArray, near: Point | None = None) -> Point:
         """The loss and its gradient, on the host. A nearby point speeds up any iteration."""
-        (loss, details), gradient = _loss_and_gradient(self, theta, self._guess(near))
-        loss, gradient = float(loss), np.asarray(gradient)
+        with interrupts_deferred():
+            (loss, details), gradient = _loss_and_gradient(self, theta, self._guess(near))
+            loss, gradient = float(loss), np.asarray(gradient)
         usable = np.isfinite(loss) and np.isfinite(gradient).all()
         return Point(theta, loss if usable else np.inf, gradient, details)
 

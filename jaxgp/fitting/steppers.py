@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from jaxgp.fitting.objective import GaussianObjective, Objective, Point
 from jaxgp.maximization import LBFGS, LONGEST_STRIDE
+from jaxgp.native import interrupts_deferred
 
 Stepper = Callable[[Point, NDArray | None], Iterator[Point]]
 
@@ -119,9 +120,9 @@ def from_optax(
         point, state, count = progress or (start, transform.init(jax.numpy.asarray(start.theta)), 0)
         losses = [point.loss]
         while np.isfinite(point.loss):
-            theta, state = advance(
-                objective, jax.tree.map(np.asarray, point), state, np.asarray(count)
-            )
+            with interrupts_deferred():
+                arguments = objective, jax.tree.map(np.asarray, point), state, np.asarray(count)
+                theta, state = jax.block_until_ready(advance(*arguments))
             point, count = objective.evaluate(np.asarray(theta), point), count + 1
             progress = point, state, count
             yield point

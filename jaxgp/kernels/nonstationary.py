@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from jaxgp.kernels.algebra import Product, Sum, Wrapper, as_kernels, side_by_side
 from jaxgp.kernels.base import Embedded, Kernel, embed
 from jaxgp.kernels.simple import Linear
-from jaxgp.kernels.stationary import Stationary, per_input, power, root, scaled
+from jaxgp.kernels.stationary import Stationary, per_input, power, root
 from jaxgp.parameters import Parameter, function, known
 
 
@@ -68,28 +68,34 @@ class VaryingLengthscale(Wrapper, Embedded):
         factors = jax.vmap(lambda x: jnp.ravel(self.multiplier(x)))(X)
         if factors.shape[1] != 1:
             per_input(factors.T, X.shape[1], "lengthscale multipliers")
-        factors = jnp.broadcast_to(jnp.where(factors > 0, factors, jnp.nan), X.shape)
-        return _Paciorek(inner), jnp.hstack([scaled(X - X[:1], inner.lengthscale), factors])
+        per_input(inner.lengthscale, X.shape[1])
+        # Pairs are much slower to differentiate in their features, so those omit the lengthscale.
+        features = jnp.hstack([X, jnp.where(factors > 0, factors, jnp.nan)])
+        return _Paciorek(inner, X.shape[1]), features
 
     def domain(self) -> str:
         return "a positive multiplier"
 
 
 class _Paciorek(Kernel):
-    """Its points are scaled coordinates, then the lengthscale multiplier of each."""
+    """Its points are coordinates, then one lengthscale multiplier or one for each."""
 
     kernel: Stationary
+    inputs: int = eqx.field(static=True)
 
     def __call__(self, x1: Array, x2: Array) -> Array:
-        inputs, r2, overlap = len(x1) // 2, jnp.zeros(()), jnp.ones(())
-        for k in range(inputs):
-            a, b = x1[inputs + k], x2[inputs + k]
-            precision = 2 / (a**2 + b**2)
-            r2, overlap = r2 + precision * (x1[k] - x2[k]) ** 2, overlap * a * b * precision
+        rates, r2, overlap = 1 / self.kernel.lengthscale, jnp.zeros(()), jnp.ones(())
+        for k in range(self.inputs):
+            a, b = (x[min(self.inputs + k, len(x) - 1)] for x in (x1, x2))
+            precision, gap = (
+                2 / (a**2 + b**2),
+                (x1[k] - x2[k]) * (rates[k] if np.ndim(rates) else rates),
+            )
+            r2, overlap = r2 + precision * gap**2, overlap * a * b * precision
         return self.kernel.variance * jnp.sqrt(overlap) * self.kernel.correlation(r2)
 
     def geometry(self, X: Array) -> Array:
-        return X[:, : X.shape[1] // 2]
+        return self.kernel.geometry(X[:, : self.inputs])
 
 
 class Blend(Embedded):
