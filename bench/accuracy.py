@@ -58,11 +58,9 @@ def incomplete_factor() -> None:
     for name, kernel in (kernels | {"squared exponential": SquaredExponential(1.0, 0.1)}).items():
         gp = model(kernel, 0.09)
         root = np.asarray(
-            jg.factor(model(kernel + White(3.7e-11), 0), plan, X, latent=True).colour(
-                np.eye(len(X))
-            )
+            jg.factor(model(kernel + White(1e-5), 0), plan, X, latent=True).colour(np.eye(len(X)))
         )
-        prior = root @ root.T
+        prior = root @ root.T - 1e-5 * np.eye(len(X))  # the solver's jitter
         noisy = jg.Gaussian.derived(np.zeros(len(X)), prior + 0.09 * np.eye(len(X)))
         y = noisy.sample(jax.random.key(0))[0]
         variance = 0.09 * np.diag(np.linalg.solve(noisy.covariance, prior))

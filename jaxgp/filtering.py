@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.inference import checked_dtype, checked_sites
+from jaxgp.arguments import checked_dtype, checked_sites
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals

@@ -6,16 +6,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxgp.arguments import check_response, checked, checked_dtype, checked_sites
 from jaxgp.inputs import (
     as_per_row,
     as_points,
     as_response,
     check_count,
-    check_repeats,
-    working_dtype,
 )
 from jaxgp.likelihoods import Gaussian
 from jaxgp.linalg.platforms import kept_out_of_programs
@@ -25,7 +23,6 @@ from jaxgp.posterior import Coefficients, Posterior
 from jaxgp.solvers import Factor, Plan, Prior
 from jaxgp.solvers.laplace import MOST_STEPS, Laplace, Latent
 from jaxgp.solvers.vecchia.plan import VecchiaPlan
-from jaxgp.solvers.vecchia.response import Minibatch
 
 
 def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> Array:
@@ -51,7 +48,7 @@ def log_likelihood(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> 
         >>> round(float(value), 3), round(float(grads.kernel.lengthscale), 3)
         (-2.879, 0.36)
     """
-    return _log_likelihood(*_checked(gp, plan, X, y, offset))
+    return _log_likelihood(*checked(gp, plan, X, y, offset))
 
 
 def log_likelihoods(gp: GP, plan: Plan, X: Any, Y: Any, *, offset: Any = 0.0) -> Array:
@@ -104,7 +101,7 @@ def laplace(
         >>> bool(result.converged), round(float(result.log_likelihood), 3)
         (True, -2.663)
     """
-    gp, plan, X, y, offset = _checked(gp, plan, X, y, offset)
+    gp, plan, X, y, offset = checked(gp, plan, X, y, offset)
     if isinstance(gp.likelihood, Gaussian):
         raise TypeError("A Gaussian likelihood needs no approximation. Use jg.log_likelihood.")
     if guess is not None:
@@ -122,7 +119,7 @@ def condition(gp: GP, plan: Plan, X: Any, y: Any, *, offset: Any = 0.0) -> Poste
         >>> round(float(posterior.predict([0.5]).mean[0]), 3)
         0.077
     """
-    return posterior_of(*_checked(gp, plan, X, y, offset))
+    return posterior_of(*checked(gp, plan, X, y, offset))
 
 
 def sample_prior(key: Array, gp: GP, plan: Plan, X: Any, count: int = 1) -> Array:
@@ -215,11 +212,17 @@ def _information(model_at: Callable[[Array], GP], theta: Array, plan: Plan, X: A
     return plan.information(prior_at, theta) + plan.gram(prior_at(theta), slopes)
 
 
-def gaussian_problem(gp: GP, X: Array, y: Array, offset: Array) -> tuple[Prior, Array, Array]:
+def gaussian_problem(
+    gp: GP, plan: Plan, X: Array, y: Array, offset: Array
+) -> tuple[Prior, Array, Array]:
     """The zero-mean problem that a plan solves: its prior, its data and each log Jacobian."""
     likelihood = gp.gaussian_likelihood("This")
     z, log_jacobians = likelihood.transform(y)
-    return Prior(gp.kernel, X, likelihood.noise(X)), z - offset - gp.mean.vector(X), log_jacobians
+    return (
+        Prior(gp.kernel, X, likelihood.noise(X)),
+        z - offset - plan.on_used_rows(gp.mean.vector, X),
+        log_jacobians,
+    )
 
 
 def equivalent_problem(
@@ -227,7 +230,7 @@ def equivalent_problem(
 ) -> tuple[Prior, Array, Array]:
     """A Gaussian prior and data with the model's posterior, and whether they were found."""
     if isinstance(gp.likelihood, Gaussian):
-        return *gaussian_problem(gp, X, y, offset)[:2], jnp.array(True)
+        return *gaussian_problem(gp, plan, X, y, offset)[:2], jnp.array(True)
     problem = Latent.of(gp, plan, X, y, offset)
     result = problem.approximate()
     return *problem.gaussian(
@@ -252,14 +255,16 @@ def posterior_of(
 def _log_likelihood(gp: GP, plan: Plan, X: Array, y: Array, offset: Array) -> Array:
     if not isinstance(gp.likelihood, Gaussian):
         return Latent.of(gp, plan, X, y, offset).approximate().log_likelihood
-    prior, residual, log_jacobians = gaussian_problem(gp, X, y, offset)
+    prior, residual, log_jacobians = gaussian_problem(gp, plan, X, y, offset)
     return plan.log_density(prior, residual) + log_jacobians.sum()
 
 
 @eqx.filter_jit
 def _log_likelihoods(gp: GP, plan: Plan, X: Array, Y: Array, offset: Array) -> Array:
-    residuals, log_jacobians = jax.vmap(lambda y: gaussian_problem(gp, X, y, offset)[1:], 1, 1)(Y)
-    prior = gaussian_problem(gp, X, Y[:, 0], offset)[0]
+    residuals, log_jacobians = jax.vmap(
+        lambda y: gaussian_problem(gp, plan, X, y, offset)[1:], 1, 1
+    )(Y)
+    prior = gaussian_problem(gp, plan, X, Y[:, 0], offset)[0]
     return plan.log_densities(prior, residuals) + log_jacobians.sum(axis=0)
 
 
@@ -290,44 +295,3 @@ def _colour(gp: GP, plan: Plan, X: Array, white: Array) -> Array:
 @eqx.filter_jit
 def _sample_prior(key: Array, gp: GP, plan: Plan, X: Array, count: int) -> Array:
     return gp.mean.vector(X)[None] + plan.draws(key, gp.kernel, X, count)
-
-
-def _checked(gp: GP, plan: Plan, X: Any, y: Any, offset: Any) -> tuple[Any, ...]:
-    X = checked_sites(gp, plan, X)
-    y, offset = as_response(y, len(X)), as_per_row(offset, len(X), "offset")
-    dtype = checked_dtype(plan, X, y)
-    check_response(gp, X, y)
-    if not isinstance(plan, Minibatch):  # whose step would then copy all the data
-        plan, X, y = kept_out_of_programs((plan, X, y))
-    return cast(gp, dtype), plan, *(jnp.asarray(array, dtype) for array in (X, y, offset))
-
-
-def check_response(gp: GP, X: Any, y: Any) -> None:
-    """Raise if the model could not have given these observations."""
-    gp.likelihood.check_rows(len(X))
-    gp.likelihood.check_response(y)
-    if isinstance(gp.likelihood, Gaussian) and not is_traced((gp.likelihood, X, y)):
-        check_repeats(X, y, jax.device_get(gp.likelihood).noise(np.asarray(X)))
-
-
-def checked_sites(gp: GP, plan: Plan, X: Any) -> Any:
-    """The sites as an array, having checked that the model and the plan suit them."""
-    if not isinstance(gp, GP):
-        raise TypeError(f"Expected a jg.GP, such as jg.GP(kernel), but got {type(gp).__name__}.")
-    if not isinstance(plan, Plan):
-        raise TypeError(f"Expected a plan, from solver.plan(X), but got {type(plan).__name__}.")
-    X = as_points(X)
-    if X.shape != plan.sites.shape:
-        raise ValueError(
-            f"The plan was made for X of shape {plan.sites.shape}, but X has shape {X.shape}."
-        )
-    gp.check_sites(X)
-    return X
-
-
-def checked_dtype(plan: Plan, *arrays: Any) -> np.dtype:
-    """The dtype to compute in, having checked that it can tell the sites apart."""
-    dtype = working_dtype(*arrays)
-    if dtype == np.float32 and plan.sites.float32_problem:
-        raise ValueError(plan.sites.float32_problem)
-    return dtype

@@ -206,11 +206,14 @@ class Mixture(BackTransformed):
 
     def _parts(self) -> list[tuple[float, Any]]:
         """Weights and distributions, on a grid of latent values fine enough for them to overlap."""
-        below, middle, above = self._given(-0.5), self._given(0.0), self._given(0.5)
-        widths = np.fmax(
-            np.nan_to_num(middle.std(), posinf=0), np.ptp(middle.interval(0.5), axis=0)
-        )
-        ratios = np.nan_to_num(abs(above.mean() - below.mean()) / np.maximum(widths, 1e-300))
+        assert self.likelihood is not None
+        given = self._given(0.0)
+        widths = np.fmax(np.nan_to_num(given.std(), posinf=0), np.ptp(given.interval(0.5), axis=0))
+        if type(self.likelihood).inverse is Likelihood.inverse:
+            ratios = self.latent.std / widths
+        else:  # a link also bends on a latent scale of about 1
+            moves = abs(self._given(0.5).mean() - self._given(-0.5).mean())
+            ratios = np.fmax(moves / np.maximum(widths, 1e-300), self.latent.std)
         step = np.clip(1 / np.max(ratios, initial=1), 0.06, 0.6)
         nodes = step * np.arange(-(6 // step), 6 // step + 1)
         weights = np.exp(-(nodes**2) / 2)

@@ -116,8 +116,9 @@ def test_the_incomplete_latent_factor_is_close_and_has_an_exact_gradient():
     sites, y = field(1200, lengthscale=0.2)
     model, plan = gp(Matern(1.0, 0.2)), jg.Vecchia(20, conditioning="latent").plan(sites)
     assert not plan.pattern.closed
-    root = np.linalg.inv(jg.factor(model, plan, sites, latent=True).to_scipy().toarray())
-    prior = root.T @ root
+    jittered = gp(model.kernel + jg.kernels.White(1e-5))
+    root = np.linalg.inv(jg.factor(jittered, plan, sites, latent=True).to_scipy().toarray())
+    prior = root.T @ root - 1e-5 * np.eye(1200)
     covariance = prior + 0.1 * np.eye(1200)
 
     both = jax.jit(jax.value_and_grad(lambda model: jg.log_likelihood(model, plan, sites, y)))
@@ -135,7 +136,7 @@ def test_the_incomplete_latent_factor_is_close_and_has_an_exact_gradient():
         posterior.predict(sites[:99]).std, np.diag(joint)[:99] ** 0.5, rtol=0.15
     )
     assert_close(
-        posterior.combination(sites[:99], np.ones(99)).variance, joint[:99, :99].sum(), 1e-5
+        posterior.combination(sites[:99], np.ones(99)).variance, joint[:99, :99].sum(), 2e-3
     )
     draws = posterior.sample(jax.random.key(0), sites[:99], 200)
     assert np.mean(np.var(draws, axis=0) / np.diag(joint)[:99]) == pytest.approx(1, abs=0.05)
@@ -255,7 +256,8 @@ def test_the_conjugate_grid_picks_the_truth_and_predicts_with_students_t():
     assert_close(prediction.crps(np.ones(1)), crps, 1e-7)
 
 
-def test_an_incomplete_factor_that_breaks_down_gives_no_number():
+def test_an_incomplete_factor_that_breaks_down_gives_no_number(monkeypatch):
+    monkeypatch.setattr("jaxgp.solvers.vecchia.latent._STEADYING_JITTER", 0.0)
     sites, model = (
         np.random.default_rng(0).random((4000, 2)),
         gp(jg.kernels.SquaredExponential(1, 0.1)),

@@ -144,6 +144,11 @@ MISTAKES = {
     r"60 rows.*\(59,\)": lambda: jg.fit(X, Y[1:]),
     r"60 rows.*\(60, 2\)": lambda: jg.fit(X, X),
     r"\(60, 2\).*\(59, 2\)": lambda: jg.log_likelihood(gp(), PLAN, X[1:], Y[1:]),
+    "made for other sites": lambda: jg.log_likelihood(gp(), PLAN, X[::-1], Y),
+    "longitude first.*'lat'": lambda: jg.fit(
+        pd.DataFrame(X, columns=["lat", "lon"]), Y, model=gp(kernels.Sphere(kernels.Matern()))
+    ),
+    "no folder": lambda: jg.fit(X, Y, checkpoint="absent/best.npz"),
     "3 lengthscales.*2 inputs": lambda: jg.fit(X, Y, model=gp(kernels.Matern(1, [1, 1, 1]))),
     "1 lengthscales.*2 inputs": lambda: jg.log_likelihood(gp(kernels.Matern(1, [1])), PLAN, X, Y),
     "3 weights.*2 inputs": lambda: jg.fit(X, Y, model=gp(mean=means.Linear([1, 1, 1]))),

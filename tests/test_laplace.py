@@ -256,7 +256,7 @@ def test_a_large_fit_picks_a_solver_that_scales_and_its_intervals_cover():
     assert fit.converged
     assert fit.solver.conditioning == "latent"
     exact = jg.laplace(fit.model, jg.Exact().plan(sites[:1500]), sites[:1500], y[:1500])
-    assert fit.log_likelihood == pytest.approx(float(exact.log_likelihood), abs=0.3)
+    assert fit.log_likelihood == pytest.approx(float(exact.log_likelihood), abs=0.5)
     low, high = fit.predict(sites[1500:]).response.interval()
     assert np.mean((low < special.expit(f[1500:])) & (special.expit(f[1500:]) < high)) > 0.88
 

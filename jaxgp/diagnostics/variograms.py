@@ -16,6 +16,7 @@ from jaxgp.kernels import Sphere
 from jaxgp.kernels.base import embed
 from jaxgp.model import GP
 from jaxgp.parameters import cast, host_float64
+from jaxgp.solvers import Plan
 
 _ALL_PAIRS_UP_TO = 1000  # rows
 _QUERIES, _PARTNERS, _THINNING = 4000, 32, 6
@@ -65,7 +66,9 @@ def variogram(fit: Fit, bins: Any = 15, *, inputs: Any = None, seed: int = 0) ->
     first, second = _pairs(points, np.random.default_rng(seed))
     with host_float64():
         data = fit.data.X, fit.data.y, fit.data.covariates @ fit.coefficients
-        halves = jax.device_get(_half_squares(first, second, *cast((fit.model, *data), float)))
+        halves = jax.device_get(
+            _half_squares(first, second, fit.plan, *cast((fit.model, *data), float))
+        )
     distances = np.linalg.norm(points[first] - points[second], axis=1)
     counts = np.histogram(distances, bins)[0]
     sums = (np.histogram(distances, bins, weights=values)[0] for values in (distances, *halves))
@@ -90,9 +93,9 @@ def _pairs(points: NDArray, rng: np.random.Generator) -> tuple[NDArray, NDArray]
 
 @eqx.filter_jit
 def _half_squares(
-    first: Any, second: Any, gp: GP, X: Array, y: Array, offset: Array
+    first: Any, second: Any, plan: Plan, gp: GP, X: Array, y: Array, offset: Array
 ) -> tuple[Array, Array]:
-    prior, residual, _ = gaussian_problem(gp, X, y, offset)
+    prior, residual, _ = gaussian_problem(gp, plan, X, y, offset)
     kernel, features = embed(gp.kernel, X)
     variances = kernel.diagonal(features) + prior.noise
     covariances = jax.vmap(kernel)(features[first], features[second])

@@ -11,13 +11,13 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp import means
+from jaxgp.geometry import build_tree, maxmin_order
 from jaxgp.kernels import Kernel, Matern
 from jaxgp.kernels.outputs import has_outputs
 from jaxgp.likelihoods import Gaussian
 from jaxgp.model import GP
 from jaxgp.parameters import cast, is_under
 from jaxgp.solvers import Exact, Solver, Vecchia
-from jaxgp.solvers.vecchia.plan import VecchiaPlan
 
 if TYPE_CHECKING:
     from jaxgp.fitting.result import Fit
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 LARGEST_EXACT = 1000
 FEW_INPUTS = 3
 
-_COARSE_ROWS = 256
+_COARSE_ROWS, _CANDIDATES = 256, 4096
 _LONG_REACHES = 0.1, 0.4, 1.6  # in standard deviations of the inputs
 _LONG_SHARES = 0.01, 0.1, 0.5, 2.0  # of the residuals' variance
 _LEAST_COARSE_GAIN = 5.0
@@ -50,10 +50,11 @@ def default_solver(model: GP, shape: tuple[int, ...], sharded: bool = False) -> 
 
 def suited_solver(model: GP, solver: Solver) -> Solver:
     """The solver, with latent conditioning in place of response if Laplace needs that."""
-    response = isinstance(solver, Vecchia) and solver.conditioning == "response"
-    if isinstance(model.likelihood, Gaussian) or not response:
+    if isinstance(model.likelihood, Gaussian) or not isinstance(solver, Vecchia):
         return solver
-    return dataclasses.replace(solver, conditioning="latent", block_size=1)  # type: ignore[call-arg]
+    if solver.conditioning != "response":
+        return solver
+    return dataclasses.replace(solver, conditioning="latent", block_size=1)
 
 
 def with_long_range(fit: "Fit") -> GP | None:
@@ -62,19 +63,22 @@ def with_long_range(fit: "Fit") -> GP | None:
     Close pairs decide a single lengthscale, since there are so many of them. Any slower variation
     is then missed, and gaps are filled with the mean.
     """
-    data, model, goal = fit.data, fit.model, fit.goal
+    data, goal = fit.data, fit.goal
     named = any(is_under(path, "kernel") for path in (*goal.fixed, *goal.bounds, *goal.priors))
     if named or not fit.converged or data.X.shape[1] > FEW_INPUTS or len(data.y) < _COARSE_ROWS:
         return None
-    spread_out = isinstance(fit.solver, Vecchia) and isinstance(fit.plan, VecchiaPlan)
-    order = fit.plan.order if spread_out else np.random.default_rng(0).permutation(len(data.y))  # type: ignore[attr-defined]
-    rows, mean = order[:_COARSE_ROWS], model.mean.value  # type: ignore[attr-defined]
-    X, residual = data.X[rows], data.y[rows] - mean - data.covariates[rows] @ fit.coefficients
+    model: Any = fit.model
+    rows = np.random.default_rng(0).choice(
+        len(data.y), min(len(data.y), _CANDIDATES), replace=False
+    )
+    rows = rows[maxmin_order(build_tree(data.X[rows] / model.kernel.lengthscale))[:_COARSE_ROWS]]
+    X, trend = data.X[rows], model.mean.value + data.covariates[rows] @ fit.coefficients
+    residual = data.y[rows] - trend
 
-    shape = Matern(lengthscale=model.kernel.lengthscale, nu=0.5)  # type: ignore[attr-defined]
+    shape = Matern(lengthscale=model.kernel.lengthscale, nu=0.5)
     terms = [shape.at_scale(X, 1.0, reach) for reach in _LONG_REACHES]
     fitted, *extras = np.asarray(_matrices(cast([model.kernel, *terms], float), X))
-    fitted = fitted + np.diag(model.gaussian_likelihood("This").noise(X) + 1e-10 * np.diag(fitted))
+    fitted = fitted + np.diag(model.likelihood.variance + 1e-10 * np.diag(fitted))
     scores = {
         (k, variance): _log_density(fitted + variance * extra, residual)
         for k, extra in enumerate(extras)

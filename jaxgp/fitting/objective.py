@@ -118,7 +118,9 @@ class GaussianObjective(Objective):
 
     def loss(self, theta: Array, guess: Array | None = None) -> tuple[Array, Details]:
         model = self.rebuild(theta)
-        prior, residual, log_jacobians = gaussian_problem(model, self.X, self.y, self.offset)
+        prior, residual, log_jacobians = gaussian_problem(
+            model, self.plan, self.X, self.y, self.offset
+        )
         log_prior, real = self._log_prior(model), self.plan.real_rows()
         total = log_prior + jnp.sum(jnp.where(real, log_jacobians, 0.0))
         coefficients, information = jnp.zeros(0), jnp.zeros((0, 0))

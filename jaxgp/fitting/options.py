@@ -1,6 +1,7 @@
 """The options of a fit, and the checks on them."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxgp.inputs import check_count
@@ -61,6 +62,8 @@ class Effort(NamedTuple):
             raise TypeError(
                 f"optimizer must be from optax, such as optax.adam(0.1), not {self.optimizer!r}."
             )
+        if self.checkpoint is not None and not Path(self.checkpoint).expanduser().parent.is_dir():
+            raise ValueError(f"There is no folder for the checkpoint {self.checkpoint}.")
         check_count("max_steps", self.max_steps, 0)
         if self.batch_size is None:
             return

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxgp.arguments import checked_dtype
 from jaxgp.buckets import pad_rows
 from jaxgp.fitting import summary
 from jaxgp.fitting.data import Data
@@ -19,7 +20,7 @@ from jaxgp.fitting.options import Effort, Goal
 from jaxgp.fitting.problem import Problem
 from jaxgp.fitting.trend import in_mean
 from jaxgp.gaussian import Gaussian
-from jaxgp.inference import checked_dtype, posterior_of
+from jaxgp.inference import posterior_of
 from jaxgp.kernels import Kernel
 from jaxgp.model import GP
 from jaxgp.parameters import cast, host_float64, is_traced, leaves, replace_leaves

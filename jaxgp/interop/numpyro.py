@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp import inference, likelihoods
+from jaxgp.arguments import checked_sites
 from jaxgp.inputs import check_choice
 from jaxgp.model import GP
 from jaxgp.solvers import Plan
@@ -41,7 +42,7 @@ class Marginal(distributions.Distribution):
         self, gp: GP, plan: Plan, X: Any, *, offset: Any = 0.0, validate_args: bool | None = None
     ) -> None:
         self.gp, self.plan, self.offset = gp, plan, offset
-        self.X = inference.checked_sites(gp, plan, X)
+        self.X = checked_sites(gp, plan, X)
         super().__init__(event_shape=(len(self.X),), validate_args=validate_args)
 
     def log_prob(self, value: Any) -> Array:
@@ -87,7 +88,7 @@ def latent(name: str, gp: GP, plan: Plan, X: Any) -> Array:
         ...     latent("f", gp, jg.Vecchia().plan(X), X).shape
         (3,)
     """
-    X = inference.checked_sites(gp, plan, X)
+    X = checked_sites(gp, plan, X)
     white = numpyro.sample(f"{name}_white", distributions.Normal().expand([len(X)]).to_event(1))
     return numpyro.deterministic(name, inference.colour(gp, plan, X, white))
 

@@ -7,19 +7,24 @@ and likelihoods are handled above: a Laplace step is a `Prior` with pseudo-noise
 """
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.inputs import as_points, float32_problem
 from jaxgp.kernels import Kernel
 from jaxgp.linalg.semidefinite import matmul, rounding_level
 from jaxgp.means import Mean
+from jaxgp.parameters import is_traced
 from jaxgp.solvers.target import Target
+
+_SAMPLED_ROWS = 30
 
 
 class Prior(NamedTuple):
@@ -77,11 +82,40 @@ class Conditioned(eqx.Module):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """A few of the planned rows. All samples compare equal, so that none causes a compilation."""
+
+    rows: Any = dataclasses.field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, X: Any) -> "Sample":
+        """From all the rows."""
+        if is_traced(X) or len(X) < _SAMPLED_ROWS:
+            return cls()
+        return cls(np.array(np.asarray(X)[:: 1 + len(X) // (2 * _SAMPLED_ROWS)], float))
+
+    def check(self, X: Any) -> None:
+        """Raise if these sites are arranged nothing like the planned ones. They may have moved."""
+        if self.rows is None:
+            return
+        given, pairs = Sample.of(X).rows, np.triu_indices(len(self.rows), 1)
+        scaled = (rows / np.maximum(np.ptp(rows, axis=0), 1e-300) for rows in (self.rows, given))
+        old, new = (np.linalg.norm(rows[pairs[0]] - rows[pairs[1]], axis=1) for rows in scaled)
+        if (old - old.mean()) @ (new - new.mean()) < 0.3 * len(old) * old.std() * new.std():
+            raise ValueError(
+                f"The plan was made for other sites, or another order of them: its first row was "
+                f"{self.rows[0].tolist()}, and X's is {given[0].tolist()}. Call plan(X) again, or "
+                "plan(X, kernel) for neighbours among a kernel's features."
+            )
+
+
 class Sites(NamedTuple):
     """What a plan remembers of the points that it was made for."""
 
     shape: tuple[int, int]
     float32_problem: str | None
+    sample: Sample = Sample()
 
 
 class Plan(eqx.Module):
@@ -157,6 +191,10 @@ class Plan(eqx.Module):
         """
         return self
 
+    def on_used_rows(self, function: Callable[[Array], Array], X: Array) -> Array:
+        """A function of each row, which may be left at zero on rows that the plan ignores."""
+        return function(X)
+
     def real_rows(self) -> Array:
         """(n,): which rows are not such padding."""
         return jnp.ones(self.sites.shape[0], bool)
@@ -189,7 +227,7 @@ class Solver(eqx.Module):
         X = as_points(X)
         if not len(X):
             raise ValueError("X has no rows.")
-        plan = self._plan(Sites(X.shape, float32_problem(X)), X, kernel)
+        plan = self._plan(Sites(X.shape, float32_problem(X), Sample.of(X)), X, kernel)
         return jax.device_put(plan) if mesh is None else plan.divided(mesh)
 
     @abc.abstractmethod

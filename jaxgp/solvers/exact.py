@@ -90,7 +90,7 @@ class ExactPlan(Plan):
         factor = dense.cholesky(jax.lax.stop_gradient(covariance)), True
         weights = jax.lax.custom_linear_solve(
             functools.partial(matmul, covariance),
-            residual,
+            _real_rows(self.present, residual),
             lambda _, right: cho_solve(factor, right),
             symmetric=True,
         )

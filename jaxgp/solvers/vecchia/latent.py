@@ -71,8 +71,13 @@ class LatentPlan(VecchiaPlan):
         return dataclasses.replace(self, field=field._replace(noise=jitter))
 
     def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
-        rows, problem = self.layout.rows, self._field(prior, residual[:, None])
-        mean = smoothing.posterior_mean(self.pattern, *problem, guess[rows, None])
+        rows, (field, shift, y) = self.layout.rows, self._field(prior, residual[:, None])
+        # The field includes its jitter, and so lies that much nearer the data than the function.
+        share = (1 - field.noise / prior.noise[rows])[:, None]
+        guess = guess[rows, None] + share * (y - guess[rows, None])
+        mean = (smoothing.posterior_mean(self.pattern, field, shift, y, guess) - share * y) / (
+            1 - share
+        )
         return jnp.zeros_like(residual).at[rows].set(mean[:, 0])
 
     def log_density(self, prior: Prior, residual: Array) -> Array:

@@ -88,7 +88,11 @@ class SparseConditioned(Conditioned):
     def at_sites(self) -> tuple[Array, Array] | None:
         if self.own is None:
             return None
-        moments, rows = (self.own.mean, self.own.smoothed.marginal_variances()), self.own.rows
+        smoothed, mean, jitter, rows, _ = self.own
+        # The latent values include their jitter, which comes off again here.
+        ratio = jitter / smoothed.prior.noise
+        variance = (1 + ratio) * ((1 + ratio) * smoothed.marginal_variances() - jitter)
+        moments = mean - ratio[:, None] * (self.values - mean), variance
         return jax.tree.map(lambda by_node: jnp.zeros_like(by_node).at[rows].set(by_node), moments)
 
     @eqx.filter_jit

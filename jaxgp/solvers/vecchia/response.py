@@ -127,6 +127,9 @@ class Minibatch(ResponsePlan):
 
     weight: Any
 
+    def on_used_rows(self, function: Callable[[Array], Array], X: Array) -> Array:
+        return jnp.zeros_like(X[:, 0]).at[self.layout.rows].set(function(X[self.layout.rows]))
+
     def log_density(self, prior: Prior, residual: Array) -> Array:
         return jnp.asarray(self.weight, residual.dtype) * super().log_density(prior, residual)
 
