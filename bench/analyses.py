@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -81,6 +82,26 @@ def counts(table: Any, alone: bool, **extra: NDArray) -> None:
     libraries = ["jaxgp", "gpboost"][: 2 - alone]
     for result in harness.whole_jobs("poisson", libraries, X=X, y=y, X_new=X, truth=y, **extra):
         print(f"{result['summary']}\n{result['fit']:.1f} s\n")
+
+    # At one set of parameters, only the approximations differ.
+    Z, exposure = extra.get("Z", X[:, :0]), extra.get("exposure", np.ones(len(y)))
+    model = jg.GP(kernels.Matern(), means.Constant(), jg.likelihoods.Poisson(exposure))
+    fit = jg.fit(X, y, model=model, covariates=extra.get("Z"))
+    gp, offset = fit.model, Z @ fit.coefficients
+    with jax.enable_x64(True):
+        for solver in (jg.Exact(), jg.Vecchia(20, conditioning="latent")):
+            value = jg.log_likelihood(gp, plan := solver.plan(X), X, y, offset=offset)
+            print(f"At jaxgp's estimates: {value:.3f} by {solver}")
+    parameters, order = np.array([gp.kernel.variance, gp.kernel.lengthscale]), plan.order
+    fixed = (offset + gp.mean.value + np.log(exposure))[order]
+    for ordering, method in [("none", "cholesky"), ("random", "cholesky"), ("random", "iterative")]:
+        options = {"vecchia_ordering": ordering, "matrix_inversion_method": method}
+        if not alone:
+            peer = harness.gpboost_model(
+                X[order], likelihood="poisson", num_neighbors=20, **options
+            )
+            value = -peer.neg_log_likelihood(parameters, y[order], fixed_effects=fixed)
+            print(f"{'':<22}{value:.3f} by GPBoost, {ordering.replace('none', 'maxmin')}, {method}")
 
 
 def rongelap(table: Any, alone: bool) -> None:
