@@ -70,10 +70,13 @@ def jason3(table: Any, alone: bool) -> None:
 
 
 def bcef(table: Any, alone: bool) -> None:
-    """Canopy height from tree cover, on the data's own holdout."""
+    """Canopy height from tree cover, on the data's own holdout, with GPBoost's model and ours."""
     test, cover = table.holdout.to_numpy() == 1, table.PTC.to_numpy()
     arrays = split(table[["x", "y"]].to_numpy(), table.FCH.to_numpy(), test)
-    beside_gpboost("forest", 10, alone, **arrays, Z=cover[~test], Z_new=cover[test])
+    arrays |= {"Z": cover[~test], "Z_new": cover[test]}
+    beside_gpboost("forest", 10, alone, **arrays)
+    (bare,) = harness.whole_jobs("forest", ["bare"], **arrays)
+    print("A bare jg.fit:", *(f"{key} {bare[key]:.4g}" for key in ("total", "rmse", "crps")))
 
 
 def counts(table: Any, alone: bool, **extra: NDArray) -> None:

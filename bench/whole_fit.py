@@ -26,6 +26,8 @@ def with_jaxgp() -> Any:
         model = jg.GP(kernels.Matern(), jg.means.Constant(), likelihood)
     elif job == "sphere":
         model = jg.GP(kernels.Sphere(kernels.SpaceTime(kernels.Matern())), jg.means.Constant())
+    elif job == "forest" and library != "bare":
+        model = jg.GP(kernels.Matern(), jg.means.Constant())
     elif library == "chosen":
         from bench.analyses import SATELLITE_MODELS
 

@@ -24,6 +24,11 @@ def compiled(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
+def in_background(work: Callable[[], Any]) -> None:
+    """Start work whose only effect is to fill a cache."""
+    _POOL.submit(work)
+
+
 def in_parallel(work: Callable[[int, int], Result], count: int, grain: int) -> list[Result]:
     """Call `work(start, stop)` on even shares of `range(count)`, each at least `grain` long."""
     shares = max(1, min(CORES, count // grain))

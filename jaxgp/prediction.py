@@ -16,6 +16,7 @@ from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.parameters import is_traced
 
 _LEVELS = 40
+_MOST_BISECTIONS = 80
 
 
 class Prediction(eqx.Module):
@@ -179,8 +180,10 @@ class Mixture(BackTransformed):
         low = self._given(-reach).ppf(probability / 2)
         high = self._given(reach).ppf((1 + probability) / 2)
         whole = hasattr(parts[0][1].dist, "pmf")
-        low, precision = low - whole, 1 if whole else 1e-6 * (high - low)
-        while np.any(high - low > precision):
+        low, first_width = low - whole, high - low
+        for _ in range(_MOST_BISECTIONS):
+            if not np.any(high - low > (1 if whole else 1e-6 * np.minimum(first_width, abs(high)))):
+                break
             middle = np.ceil((low + high) / 2) if whole else (low + high) / 2
             enough = sum(weight * given.cdf(middle) for weight, given in parts) >= probability
             low, high = np.where(enough, low, middle), np.where(enough, middle, high)

@@ -201,3 +201,26 @@ MISTAKES = {
 def test_mistakes_are_named(message):
     with pytest.raises((ValueError, TypeError), match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize(
+    ("solver", "likelihood"),
+    [
+        (jg.Kalman(), jg.likelihoods.Gaussian()),
+        (jg.MRA(4), jg.likelihoods.Gaussian()),
+        (jg.Vecchia(8, conditioning="sgv"), jg.likelihoods.Gaussian()),
+        (jg.Vecchia(8, conditioning="latent"), jg.likelihoods.Gamma()),
+    ],
+    ids=str,
+)
+def test_timestamps_units_repeats_and_gaps_in_the_other_solvers(solver, likelihood):
+    t = np.round(X[:, 0] * 2**10) / 2**10
+    t[:12], model = t[12], jg.GP(kernels.Matern(), means.Constant(), likelihood)
+    y = np.exp(np.sin(9 * t) + 0.2 * np.random.default_rng(0).standard_normal(60))
+    y[20], stamps = np.nan, 1.7e9 + 2**17 * t
+    with jax.enable_x64(False):
+        plain = jg.fit(t, y, model=model, solver=solver)
+        scaled = jg.fit(stamps, 1e8 * y, model=model, solver=solver)
+        expected, actual = plain.predict(t).response, scaled.predict(stamps).response
+    assert scaled.converged
+    assert_close([actual.mean / 1e8, actual.std / 1e8], [expected.mean, expected.std], 1e-3)

@@ -295,3 +295,11 @@ def test_a_smooth_kernel_does_not_break_the_incomplete_factor():
     ours, exact = (jg.laplace(model, solver.plan(sites), sites, y) for solver in solvers)
     assert abs(ours.log_likelihood - exact.log_likelihood) < 1.5
     assert np.std(ours.mode - exact.mode) < 0.04
+
+
+def test_large_counts_beside_a_large_variance_get_no_nugget(monkeypatch):
+    monkeypatch.setattr("jaxgp.solvers.vecchia.latent.LARGEST_FILLED", 0)
+    model = jg.GP(kernels.Matern(1e3, 9.0), means.Constant(9.0), likelihoods.Poisson())
+    y = np.random.default_rng(0).poisson(np.exp(9 + F))
+    ours, exact = (jg.laplace(model, s.plan(X), X, y) for s in (jg.Vecchia(N - 1), jg.Exact()))
+    assert_close(ours.log_likelihood, exact.log_likelihood, 1e-6)

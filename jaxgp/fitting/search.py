@@ -13,6 +13,7 @@ from jaxgp.fitting.objective import Objective, Point
 from jaxgp.fitting.optimize import Curvature, Outcome, Status, minimize, roughly_minimize
 from jaxgp.fitting.problem import Problem
 from jaxgp.fitting.result import Fit
+from jaxgp.fitting.steppers import compile_lbfgs_meanwhile
 from jaxgp.kernels import Kernel
 from jaxgp.likelihoods import Gaussian
 from jaxgp.solvers import Plan, Vecchia
@@ -52,12 +53,14 @@ class Search:
         if worthwhile and (pilot := self._pilot(given)) is not None:
             return self._run([problem.theta(pilot.model, pilot.coefficients)], pilot.model.kernel)
         starts = [problem.model] * given + problem.scaled
-        return self._run([problem.theta(start) for start in starts], problem.scaled[0].kernel)
+        thetas = [problem.theta(start) for start in starts]
+        return self._run(thetas, problem.scaled[0].kernel, trusted=given)
 
     def from_model(self, coefficients: NDArray, planned: Kernel | None = None) -> Fit:
         """Search from the problem's model alone, on a plan for its kernel or for `planned`."""
         model = self.problem.model
-        return self._run([self.problem.theta(model, coefficients)], planned or model.kernel)
+        theta = self.problem.theta(model, coefficients)
+        return self._run([theta], planned or model.kernel, trusted=True)
 
     def _may_take_shortcuts(self) -> bool:
         solver = self.problem.solver
@@ -79,11 +82,13 @@ class Search:
         except Interrupted:  # a fit to a few of the rows is not the one to resume
             raise KeyboardInterrupt from None
 
-    def _run(self, thetas: list[NDArray], kernel: Kernel) -> Fit:
+    def _run(self, thetas: list[NDArray], kernel: Kernel, trusted: bool = False) -> Fit:
         with _progress_bar(self.effort.progress) as self.bar:
             try:
+                if self.effort.optimizer is None and len(thetas[0]):
+                    compile_lbfgs_meanwhile(len(thetas[0]))
                 self._plan(kernel)
-                fit = self._result(self._stages(thetas))
+                fit = self._result(self._stages(thetas, thetas[:1] if trusted else []))
             except KeyboardInterrupt:
                 if self.best is None:
                     raise
@@ -92,7 +97,8 @@ class Search:
                 raise interruption from None
         return self._save(fit)
 
-    def _stages(self, thetas: list[NDArray]) -> Outcome:
+    def _stages(self, thetas: list[NDArray], trusted: list[NDArray]) -> Outcome:
+        """The `trusted` starts may be better than anything that a sample suggests."""
         whitening, replans = None, _MOST_REPLANS
         while (sample := self._sample()) is not None:
             if not (points := _usable(sample, thetas)):
@@ -102,13 +108,11 @@ class Search:
             if replans == 1 or not self._replanned(point.theta):
                 whitening = Curvature.at(sample, point).whitening
                 break
+        thetas = trusted + thetas
         while True:
             outcome = self._best_search(thetas, whitening)
-            thetas, whitening = (
-                [outcome.point.theta],
-                outcome.curvature and outcome.curvature.whitening,
-            )
-            replans -= 1
+            thetas, replans = [outcome.point.theta], replans - 1
+            whitening = outcome.curvature and outcome.curvature.whitening
             if replans < 0 or not self._replanned(thetas[0]):
                 return outcome._replace(trace=self.trace + outcome.trace)
             self.trace += outcome.trace[:-1]

@@ -4,6 +4,7 @@ The loops run on the host, so the objective is compiled once however it is drive
 stepper ends when it sees no more to gain; `optimize` decides whether it is right.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,8 @@ from numpy.typing import NDArray
 
 from jaxgp.fitting.objective import GaussianObjective, Objective, Point
 from jaxgp.maximization import LBFGS, LONGEST_STRIDE
-from jaxgp.native import interrupts_deferred
+from jaxgp.native import in_background, interrupts_deferred
+from jaxgp.parameters import host_float64
 
 Stepper = Callable[[Point, NDArray | None], Iterator[Point]]
 
@@ -24,6 +26,17 @@ _lbfgs_init, _lbfgs_update = jax.jit(LBFGS.init), jax.jit(LBFGS.update)
 _SUFFICIENT_DECREASE, _SUFFICIENT_FLATTENING = 1e-4, 0.9
 _LINE_SEARCH_TRIALS = 12
 _PATIENCE = 20
+
+
+@functools.cache
+def compile_lbfgs_meanwhile(size: int) -> None:
+    """Compile its update on another core, while the objective compiles on this one."""
+
+    def update() -> None:
+        with host_float64():
+            _lbfgs_update(place := np.zeros(size), _lbfgs_init(place), place)
+
+    in_background(update)
 
 
 def lbfgs(objective: Objective, least_gain: float) -> Stepper:

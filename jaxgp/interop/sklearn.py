@@ -94,7 +94,9 @@ class GPRegressor(RegressorMixin, _Estimator):
         if return_std:
             return (observed := prediction.observed).mean, observed.std
         gaussian = isinstance(self.fit_.model.likelihood, likelihoods.Gaussian)
-        return (prediction.observed if gaussian and prediction.noise else prediction.response).mean
+        # Only the mean of a transformed response depends on the noise.
+        noisy = gaussian and prediction.noise is not None
+        return (prediction.observed if noisy else prediction.response).mean
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> NDArray:
         """(k, n_samples) joint draws of the function, in the units of y and without noise."""

@@ -59,6 +59,10 @@ class Kernel(Component):
         dtype = working_dtype(X)
         return _diagonal(cast(self, dtype), jnp.asarray(X, dtype))
 
+    def self_covariances(self, X: Array) -> Array:
+        """The formula of `diagonal`, for checked points."""
+        return jax.vmap(lambda x: self(x, x))(X)
+
     def check_sites(self, X: Any, name: str = "X") -> None:
         """Raise if a row of the (n, d) array is outside the kernel's domain."""
         self.check_domain(X, self.diagonal, name)
@@ -172,7 +176,7 @@ def _matrix(kernel: Kernel, *sides: Array) -> Array:
 @eqx.filter_jit
 def _diagonal(kernel: Kernel, X: Array) -> Array:
     simpler, features = embed(kernel, X)
-    variances = jax.vmap(lambda x: simpler(x, x))(features)
+    variances = simpler.self_covariances(features)
     if variances.shape != (len(X),):
         raise ValueError(
             f"{kernel} must return one number for a pair of points, "

@@ -74,13 +74,22 @@ class Stationary(Kernel):
     def __call__(self, x1: Array, x2: Array) -> Array:
         return self.variance * self.correlation(squared_distance(x1, x2, self.lengthscale))
 
+    def self_covariances(self, X: Array) -> Array:
+        if not self._is_built_in():
+            return super().self_covariances(X)
+        per_input(self.lengthscale, X.shape[1])
+        return jnp.where(jnp.isfinite(X).all(axis=1), self.variance, jnp.nan)
+
+    def _is_built_in(self) -> bool:
+        formulas = type(self).__call__, type(self).correlation
+        return all(formula.__module__.startswith(f"{__package__}.") for formula in formulas)
+
     def geometry(self, X: Array) -> Array:
         return scaled(X - X[:1], self.lengthscale)
 
     def radial_terms(self) -> Terms | None:
         # A subclass's own formula may have kinks or ripples that a table would miss.
-        formulas = type(self).__call__, type(self).correlation
-        if not all(formula.__module__.startswith(f"{__package__}.") for formula in formulas):
+        if not self._is_built_in():
             return None
         if np.ndim(self.lengthscale) == 0:
             factor = Radial(lambda s: self.variance * self.correlation(s / self.lengthscale**2))

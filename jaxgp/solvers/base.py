@@ -180,8 +180,8 @@ class Plan(eqx.Module):
         """The plan on which to make the Laplace approximation."""
         return self
 
-    def prepared(self, kernel: Kernel, X: Array) -> Self:
-        """The plan for this kernel and these sites only, with what no noise affects done once."""
+    def prepared(self, prior: Prior) -> Self:
+        """The plan for priors that differ from this one only in noise, with the rest done once."""
         return self
 
     def padded(self) -> Self:

@@ -100,8 +100,8 @@ class ExactPlan(Plan):
         prior = Prior(kernel, X, jnp.zeros_like(X[:, 0]))
         return matmul(dense.cholesky(self._covariance(prior)), white)
 
-    def prepared(self, kernel: Kernel, X: Array) -> "ExactPlan":
-        return dataclasses.replace(self, matrix=kernel.matrix(X))
+    def prepared(self, prior: Prior) -> "ExactPlan":
+        return dataclasses.replace(self, matrix=self._matrix(prior))
 
     def padded(self) -> "ExactPlan":
         rows, inputs = self.sites.shape

@@ -57,8 +57,9 @@ class Latent(NamedTuple):
         """The problem for a model whose function has this offset."""
         kernel, centre = gp.kernel, offset + gp.mean.vector(X)
         variance = jnp.mean(kernel.diagonal(X))
-        prepared = plan.for_pseudo_data().prepared(kernel, X)
-        return cls(prepared, kernel, X, centre, gp.likelihood, y, variance, plan.real_rows())
+        problem = cls(plan, kernel, X, centre, gp.likelihood, y, variance, plan.real_rows())
+        typical = problem.gaussian(problem.first_guess())[0]
+        return problem._replace(plan=plan.for_pseudo_data().prepared(typical))
 
     def approximate(self, guess: Array | None = None, max_steps: int = MOST_STEPS) -> Laplace:
         """Find the mode and the evidence. Derivatives pass through the mode, not the iteration."""

@@ -9,7 +9,6 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxgp.geometry.graphs import schedule
-from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.cpu.sweeps import pair_slots
@@ -50,6 +49,7 @@ class LatentPlan(VecchiaPlan):
     def on_sets_of(cls, plan: VecchiaPlan) -> Self:
         """Latent conditioning on another plan's sets. Unlike `of`, this works under `jit`."""
         (parents, steps), order = plan.graph(), plan.layout.order
+        _pair_count(*parents.shape)
         nodes = jnp.arange(len(order), dtype=np.int32)
         positions = jnp.zeros_like(nodes).at[order].set(nodes)
         ranks = jnp.sort(jnp.where(parents < 0, len(order), positions[parents]), axis=1)
@@ -62,12 +62,11 @@ class LatentPlan(VecchiaPlan):
     def noise_is_additive(self) -> bool:
         return self.latent is None
 
-    def prepared(self, kernel: Kernel, X: Array) -> Self:
+    def prepared(self, prior: Prior) -> Self:
         if not self.noise_is_additive:
             return self
-        variances = kernel.diagonal(X)
-        field = self._field(Prior(kernel, X, variances), X[:, :1])[0]
-        jitter = self._jitter(variances, variances)[self.layout.rows]
+        field = self._field(prior, prior.X[:, :1])[0]
+        jitter = self._jitter(prior.kernel.diagonal(prior.X), prior.noise)[self.layout.rows]
         return dataclasses.replace(self, field=field._replace(noise=jitter))
 
     def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
@@ -75,10 +74,8 @@ class LatentPlan(VecchiaPlan):
         # The field includes its jitter, and so lies that much nearer the data than the function.
         share = (1 - field.noise / prior.noise[rows])[:, None]
         guess = guess[rows, None] + share * (y - guess[rows, None])
-        mean = (smoothing.posterior_mean(self.pattern, field, shift, y, guess) - share * y) / (
-            1 - share
-        )
-        return jnp.zeros_like(residual).at[rows].set(mean[:, 0])
+        mean = smoothing.posterior_mean(self.pattern, field, shift, y, guess)
+        return jnp.zeros_like(residual).at[rows].set(((mean - share * y) / (1 - share))[:, 0])
 
     def log_density(self, prior: Prior, residual: Array) -> Array:
         return smoothing.log_density(self.pattern, *self._field(prior, residual[:, None]))
@@ -139,6 +136,17 @@ class LatentPlan(VecchiaPlan):
         return smoothing.Field(weights, deviations**2, noise), shift, y
 
 
+def _pair_count(rows: int, width: int) -> int:
+    """How many pairs each node's latent parents make, having checked that all can be stored."""
+    pairs = width * (width - 1) // 2
+    if rows * pairs > _LARGEST_PAIR_TABLE:
+        raise ValueError(
+            f"Latent conditioning needs over {rows * pairs / 2**30:,.0f} GiB for {rows:,} points "
+            f"with {width} latent neighbours. Use fewer, or with Gaussian noise 'response'."
+        )
+    return pairs
+
+
 def _posterior_pattern(order: NDArray, parents: NDArray, latent: NDArray) -> tuple[Pattern, Any]:
     """The pattern of the posterior factor, and the `picks` of a `LatentPlan`."""
     rows, count = parents.shape
@@ -150,13 +158,7 @@ def _posterior_pattern(order: NDArray, parents: NDArray, latent: NDArray) -> tup
         np.pad(parents, ((0, 0), (0, 1)), constant_values=-1), picks, axis=1
     )
 
-    pairs = linked.shape[1] * (linked.shape[1] - 1) // 2
-    if rows * pairs > _LARGEST_PAIR_TABLE:
-        raise ValueError(
-            f"Latent conditioning needs {rows * pairs / 2**30:,.0f} GiB for {rows:,} points "
-            f"with {count} neighbours. Use fewer neighbours, or conditioning='response'."
-        )
-    slots: Any = np.full((rows, pairs), -1, np.min_scalar_type(-count - 1))
+    slots: Any = np.full((rows, _pair_count(*linked.shape)), -1, np.min_scalar_type(-count - 1))
     closed = pair_slots(linked, slots)
     if not closed and rows <= LARGEST_FILLED:
         linked = np.where(np.arange(rows - 1) < positions[:-1, None], order[:-1], -1)

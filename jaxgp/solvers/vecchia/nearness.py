@@ -96,8 +96,9 @@ def has_geometry(kernel: Kernel, inputs: int) -> bool:
 def sample_neighbors(X: Any, kernel: Kernel | None) -> NDArray:
     """The exact neighbours of a few points in a sample of X, by the kernel's own standard."""
     chosen = np.random.default_rng(0).choice(len(X), min(len(X), _SAMPLE), replace=False)
-    X = np.asarray(X, float)[chosen]
-    points, count = coordinates(X, kernel), min(_COMPARED, len(X))
+    # Mapping all the sites reuses what the plan compiled.
+    X, points = np.asarray(X, float)[chosen], coordinates(X, kernel)[chosen]
+    count = min(_COMPARED, len(X))
     if kernel is None or has_geometry(kernel, X.shape[1]):
         return nearest(build_tree(points), points[:_QUERIES], count)
     pairs = np.indices((min(_QUERIES, len(X)), len(X)))
