@@ -18,6 +18,7 @@ SUITES = [
     "width",
     "scale",
     "accelerator",
+    "figure",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)

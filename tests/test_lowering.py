@@ -64,7 +64,7 @@ def assert_lowering_is_exact(kernel, X, y, neighbors, block_size=1):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "neighbors"), list(zip(KERNELS, [0, 7, 30, 30], strict=True)), ids=str
+    ("kernel", "neighbors"), list(zip(KERNELS, [0, 7, 30, 9, 30], strict=True)), ids=str
 )
 def test_equal_on_several_chunks_and_threads(kernel, neighbors):
     assert_lowering_is_exact(kernel, *field(1103), neighbors)
