@@ -1,4 +1,4 @@
-"""Cholesky factorisation of eight small matrices at once, and solves with their factors.
+"""Cholesky factorisation of one small matrix in each lane, and solves with their factors.
 
 A *system* is a lower triangle of `size` rows, followed by one row per right-hand
 side. Entry (i, j) is vector `i * row_stride(size) + j`.

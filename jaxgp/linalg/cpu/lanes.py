@@ -1,7 +1,7 @@
-"""A Numba number type that holds eight float64 values, one per matrix of a batch.
+"""A Numba number type that holds several float64 values, one per matrix of a batch.
 
 Code written with it reads like scalar code for one matrix and compiles to vector
-instructions for eight. LLVM splits the vectors on processors with narrower registers.
+instructions for them all. LLVM splits the vectors on processors with narrower registers.
 `load` and `store` treat a contiguous array as a flat sequence of such vectors.
 """
 
@@ -11,14 +11,17 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import config, types
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numpy.typing import NDArray
 
+from jaxgp.linalg.table import COEFFICIENTS
 from jaxgp.native import compiled
 
-LANES = 8
+# Vectors wider than the registers spill from them. Numba keys its cache by these same features.
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 8 if "+avx512f" in _FEATURES else 4
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _BITS = ir.VectorType(ir.IntType(64), LANES)
 _EXPONENT_MASK = 0x7FF << 52
@@ -30,6 +33,7 @@ class _LanesType(types.Type):
 
 
 _LANES = _LanesType("Lanes")
+_COLUMNS = types.UniTuple(_LANES, COEFFICIENTS)
 
 
 @register_model(_LanesType)
@@ -69,6 +73,11 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     data = context.make_array(signature.args[0])(context, builder, values[0]).data
     return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [values[1]])
+
+
+def _add_at(builder: Any, address: Any, value: Any) -> None:
+    total = builder.fadd(builder.load(address, align=8), value, flags=["contract"])
+    builder.store(total, address, align=8)
 
 
 def _llvm_function(name: str) -> Callable[..., Any]:
@@ -111,9 +120,7 @@ def accumulate(typing: Any, array: Any, index: Any, value: Any) -> Any:
     """Add to the array's `index`-th vector, unchecked."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, signature, values)
-        total = builder.fadd(builder.load(address, align=8), values[2], flags=["contract"])
-        builder.store(total, address, align=8)
+        _add_at(builder, _address(context, builder, signature, values), values[2])
 
     return types.void(array, types.int64, _LANES), emit
 
@@ -141,21 +148,61 @@ def inverse_octave(typing: Any, value: Any) -> Any:
     return _LANES(_LANES), emit
 
 
+def _transposed(builder: Any, square: list[Any]) -> list[Any]:
+    """Swap the rows and lanes of as many vectors as there are lanes, in registers."""
+    rows = list(square)
+    for step in (2**power for power in range(LANES.bit_length() - 1)):
+        low = [LANES + lane - step if lane & step else lane for lane in range(LANES)]
+        for row in (row for row in range(LANES) if not row & step):
+            pair = rows[row], rows[row + step]
+            rows[row] = _shuffle(builder, *pair, low)
+            rows[row + step] = _shuffle(builder, *pair, [pick + step for pick in low])
+    return rows
+
+
+def _squares(context: Any, builder: Any, signature: Any, values: Any) -> list[list[Any]]:
+    """The addresses of the vectors in each lane's row of a table, a square at a time."""
+    table, picks = (
+        context.make_array(signature.args[k])(context, builder, values[k]) for k in (0, 1)
+    )
+    vectors, number = builder.bitcast(table.data, _VECTOR.as_pointer()), ir.IntType(64)
+    first, per_row = builder.mul(values[2], number(LANES)), COEFFICIENTS // LANES
+    places = (builder.gep(picks.data, [builder.add(first, number(k))]) for k in range(LANES))
+    starts = [builder.mul(builder.load(place), number(per_row)) for place in places]
+    return [
+        [builder.gep(vectors, [builder.add(start, number(k))]) for start in starts]
+        for k in range(per_row)
+    ]
+
+
 @intrinsic
-def transpose(typing: Any, square: Any) -> Any:
-    """Swap the rows and lanes of a tuple of eight vectors, in registers."""
+def load_rows(typing: Any, table: Any, picks: Any, index: Any) -> Any:
+    """A vector for each column of a table, from the rows that the int64 `picks[index]` names.
+
+    Whole rows and a transpose are far quicker than a gather for each column.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        rows = cgutils.unpack_tuple(builder, values[0])
-        for step in (1, 2, 4):
-            low = [LANES + lane - step if lane & step else lane for lane in range(LANES)]
-            for row in (row for row in range(LANES) if not row & step):
-                pair = rows[row], rows[row + step]
-                rows[row] = _shuffle(builder, *pair, low)
-                rows[row + step] = _shuffle(builder, *pair, [pick + step for pick in low])
-        return context.make_tuple(builder, square, rows)
+        columns = []
+        for square in _squares(context, builder, signature, values):
+            columns += _transposed(builder, [builder.load(row, align=8) for row in square])
+        return context.make_tuple(builder, _COLUMNS, columns)
 
-    return square(square), emit
+    return _COLUMNS(table, picks, types.int64), emit
+
+
+@intrinsic
+def accumulate_rows(typing: Any, table: Any, picks: Any, index: Any, columns: Any) -> Any:
+    """Add to what `load_rows` reads. Lanes may share a row."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        columns = cgutils.unpack_tuple(builder, values[3])
+        for k, square in enumerate(_squares(context, builder, signature, values)):
+            rows = _transposed(builder, columns[k * LANES : (k + 1) * LANES])
+            for address, row in zip(square, rows, strict=True):
+                _add_at(builder, address, row)
+
+    return types.void(table, picks, types.int64, _COLUMNS), emit
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""What `linalg.sets` computes from each set's matrix, for eight assembled systems."""
+"""What `linalg.sets` computes from each set's matrix, for an assembled system in each lane."""
 
 import math
 from typing import Any

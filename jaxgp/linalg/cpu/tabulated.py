@@ -11,18 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgp.linalg.cpu.cholesky import (
-    row_stride,
-)
+from jaxgp.linalg.cpu.cholesky import row_stride
 from jaxgp.linalg.cpu.lanes import (
     LANES,
     accumulate,
+    accumulate_rows,
     floor,
     inverse_octave,
     load,
+    load_rows,
     splat,
     store,
-    transpose,
     vectors,
 )
 from jaxgp.linalg.cpu.passes import backward, forward, new_workspace
@@ -40,13 +39,13 @@ def forward_sets(
 ) -> NDArray:
     """As `linalg.sets.forward`."""
     size, columns = sets.shape[1], rows.shape[1] - factors[-1, 1] - 1
-    members, local, squares, values, slopes = _workspace(size, rows, tables)
+    members, local, squares, pieces, values, slopes = _workspace(size, rows, tables)
     system, sides, results = new_workspace(size, columns, targets)
     out = np.empty((len(sets), len(results)))
     sloped: Any = np.bool_(False)  # a literal would make Numba compile `_assemble` twice
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
-        _assemble(members, local, factors, tables, squares, values, slopes, system, sloped)
+        _assemble(members, local, factors, tables, squares, pieces, values, slopes, system, sloped)
         forward(system, members, columns, targets, sides, results)
         for lane in range(min(LANES, len(sets) - first)):
             for k in range(len(results)):
@@ -69,15 +68,15 @@ def backward_sets(
     The coordinates' gradient is left at zero unless they are `moving`.
     """
     size, width = sets.shape[1], rows.shape[1]
-    members, local, squares, values, slopes = _workspace(size, rows, tables)
+    members, local, squares, pieces, values, slopes = _workspace(size, rows, tables)
     system, sides, seed = new_workspace(size, width - factors[-1, 1] - 1, targets)
     rows_bar = np.zeros(rows.shape)
-    tables_bar = vectors(len(tables) * tables.shape[1]).reshape(tables.shape)
+    tables_bar = vectors(tables.size // LANES).reshape(tables.shape)
     local_bar, weights = vectors(width * size), vectors(size * (size - 1) // 2)
     own_bar, total = local_bar[factors[-1, 1] * size :], 0.0
     for first in range(0, len(sets), LANES):
         _gather(sets, first, rows, members, local)
-        _assemble(members, local, factors, tables, squares, values, slopes, system, moving)
+        _assemble(members, local, factors, tables, squares, pieces, values, slopes, system, moving)
         for lane in range(LANES):
             for k in range(seeds.shape[1]):
                 seed[k, lane] = seeds[first + lane, k] if first + lane < len(sets) else 0.0
@@ -86,7 +85,7 @@ def backward_sets(
             own = slice(factor * len(weights), (factor + 1) * len(weights))
             _pull_to_factor(system, size, factors, factor, values, weights)
             if not factors[factor, 4]:
-                _pull_to_table(weights, squares[own], tables_bar[factor])
+                _pull_to_table(weights, squares[own], pieces[own], tables_bar[factor])
             if moving:
                 _pull_to_coordinates(weights, size, slopes[own], local, factors[factor], local_bar)
         for k in range(size):
@@ -105,6 +104,7 @@ def _workspace(size: int, rows: NDArray, tables: NDArray) -> tuple[NDArray, ...]
         np.empty((size, LANES), np.int32),
         vectors(rows.shape[1] * size),
         vectors(pairs),
+        np.empty((pairs, LANES), np.int64),
         vectors(pairs),
         vectors(pairs),
     )
@@ -121,9 +121,11 @@ def _gather(sets: NDArray, first: int, rows: NDArray, members: NDArray, local: N
 
 
 @compiled
-def _piece(bits: int, pieces: int) -> int:
-    """The table row of a squared distance, given as its bits. Even NaN stays in range."""
-    return min(max((bits >> _PIECE_SHIFT) - _PIECE_OF_ONE + pieces, 0), pieces - 1)
+def _find_pieces(squares: NDArray, count: int, pieces: NDArray) -> None:
+    """Write the table row of each squared distance. Even NaN stays in range."""
+    bits, out = squares.view(np.int64).ravel(), pieces.ravel()
+    for k in range(len(bits)):
+        out[k] = min(max((bits[k] >> _PIECE_SHIFT) - _PIECE_OF_ONE + count, 0), count - 1)
 
 
 @compiled
@@ -141,6 +143,7 @@ def _assemble(
     factors: NDArray,
     tables: NDArray,
     squares: NDArray,
+    pieces: NDArray,
     values: NDArray,
     slopes: NDArray,
     system: NDArray,
@@ -153,7 +156,9 @@ def _assemble(
             _compare(local, size, factors[factor], values[own])
         else:
             _compare(local, size, factors[factor], squares[own])
-            _look_up(tables[factor], squares[own], values[own], slopes[own], with_slopes)
+            _look_up(
+                tables[factor], squares[own], pieces[own], values[own], slopes[own], with_slopes
+            )
         if factor + 1 < factors[factor, 3]:
             continue
         pair = 0
@@ -190,25 +195,17 @@ def _compare(local: NDArray, size: int, factor: NDArray, out: NDArray) -> None:
 
 @compiled
 def _look_up(
-    table: NDArray, squares: NDArray, values: NDArray, slopes: NDArray, with_slopes: bool
+    table: NDArray,
+    squares: NDArray,
+    pieces: NDArray,
+    values: NDArray,
+    slopes: NDArray,
+    with_slopes: bool,
 ) -> None:
-    pieces, bits = len(table), squares.view(np.int64)
+    _find_pieces(squares, len(table), pieces)
     for pair in range(len(squares)):
-        # A piece is one vector, so eight loads and a transpose replace eight gathers.
-        coefficients = transpose(
-            (
-                load(table, _piece(bits[pair, 0], pieces)),
-                load(table, _piece(bits[pair, 1], pieces)),
-                load(table, _piece(bits[pair, 2], pieces)),
-                load(table, _piece(bits[pair, 3], pieces)),
-                load(table, _piece(bits[pair, 4], pieces)),
-                load(table, _piece(bits[pair, 5], pieces)),
-                load(table, _piece(bits[pair, 6], pieces)),
-                load(table, _piece(bits[pair, 7], pieces)),
-            )
-        )
         t, stretch = _within_piece(load(squares, pair))
-        value, slope = _polynomial(coefficients, t)
+        value, slope = _polynomial(load_rows(table, pieces, pair), t)
         store(values, pair, value)
         if with_slopes:
             store(slopes, pair, slope * stretch)
@@ -241,8 +238,7 @@ def _pull_to_factor(
 
 
 @compiled
-def _pull_to_table(weights: NDArray, squares: NDArray, table_bar: NDArray) -> None:
-    pieces, bits = len(table_bar), squares.view(np.int64)
+def _pull_to_table(weights: NDArray, squares: NDArray, pieces: NDArray, table_bar: NDArray) -> None:
     for pair in range(len(weights)):
         t, _ = _within_piece(load(squares, pair))
         t2 = t * t
@@ -250,9 +246,8 @@ def _pull_to_table(weights: NDArray, squares: NDArray, table_bar: NDArray) -> No
         w0 = load(weights, pair)
         w1, w2 = w0 * t, w0 * t2
         w3 = w1 * t2
-        shares = transpose((w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4))
-        for lane in range(LANES):
-            accumulate(table_bar, _piece(bits[pair, lane], pieces), shares[lane])
+        shares = w0, w1, w2, w3, w0 * t4, w1 * t4, w2 * t4, w3 * t4
+        accumulate_rows(table_bar, pieces, pair, shares)
 
 
 @compiled
