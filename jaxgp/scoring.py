@@ -1,5 +1,6 @@
 """Fisher scoring as an optax optimiser."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import Array
 _RIDGE = 1e-8
 
 
+@functools.cache  # so that fits share their compilation
 def fisher_scoring(longest_step: float = 1.0) -> Any:
     """Step a parameter vector by -information⁻¹ gradient, backing off if the loss rises.
 

@@ -99,8 +99,40 @@ def from_optax(
 
     With minibatches, a step is one pass's worth of them, followed by a full evaluation.
     """
-    transform, rows = optax.with_extra_args_support(optimizer), objective.rows
     progress: Any = None  # a pause keeps the optimiser's state, and so its schedule
+
+    def steps(start: Point, whitening: NDArray | None) -> Iterator[Point]:
+        nonlocal progress
+        point, state, count = progress or (start, optimizer.init(jax.numpy.asarray(start.theta)), 0)
+        losses = [point.loss]
+        while np.isfinite(point.loss):
+            with interrupts_deferred():
+                arguments = objective, jax.tree.map(np.asarray, point), state, np.asarray(count)
+                theta, state = jax.block_until_ready(_advance(optimizer, *arguments, batch_size))
+            point, count = objective.evaluate(np.asarray(theta), point), count + 1
+            progress = point, state, count
+            yield point
+            losses.append(point.loss)
+            for window, gain in ((3, least_gain), (_PATIENCE, 100 * least_gain)):
+                if len(losses) >= window and max(losses[-window:]) - min(losses[-window:]) < gain:
+                    return
+            if batch_size and len(losses) - np.argmin(losses) > _PATIENCE:
+                return
+
+    return steps
+
+
+@eqx.filter_jit
+def _advance(
+    optimizer: Any,
+    objective: Objective,
+    point: Point,
+    state: Any,
+    count: Any,
+    batch_size: int | None,
+) -> Any:
+    """The next parameters and state."""
+    transform, rows = optax.with_extra_args_support(optimizer), objective.count
 
     def update(objective: Objective, theta: Any, loss: Any, gradient: Any, state: Any) -> Any:
         change, state = transform.update(
@@ -114,36 +146,14 @@ def from_optax(
         )
         return theta + change, state
 
-    @eqx.filter_jit
-    def advance(objective: Objective, point: Point, state: Any, count: Any) -> Any:
-        if batch_size is None:
-            return update(objective, point.theta, point.loss, point.gradient, state)
+    if batch_size is None:
+        return update(objective, point.theta, point.loss, point.gradient, state)
 
-        def on_batch(carry: Any, key: Any) -> Any:
-            assert isinstance(objective, GaussianObjective)
-            batch = objective.minibatch(key, batch_size, point.details.coefficients)
-            (loss, _), gradient = jax.value_and_grad(batch.loss, has_aux=True)(carry[0])
-            return update(batch, carry[0], loss, gradient, carry[1]), None
+    def on_batch(carry: Any, key: Any) -> Any:
+        assert isinstance(objective, GaussianObjective)
+        batch = objective.minibatch(key, batch_size, point.details.coefficients)
+        (loss, _), gradient = jax.value_and_grad(batch.loss, has_aux=True)(carry[0])
+        return update(batch, carry[0], loss, gradient, carry[1]), None
 
-        keys = jax.random.split(jax.random.key(count), -(-rows // batch_size))
-        return jax.lax.scan(on_batch, (point.theta, state), keys)[0]
-
-    def steps(start: Point, whitening: NDArray | None) -> Iterator[Point]:
-        nonlocal progress
-        point, state, count = progress or (start, transform.init(jax.numpy.asarray(start.theta)), 0)
-        losses = [point.loss]
-        while np.isfinite(point.loss):
-            with interrupts_deferred():
-                arguments = objective, jax.tree.map(np.asarray, point), state, np.asarray(count)
-                theta, state = jax.block_until_ready(advance(*arguments))
-            point, count = objective.evaluate(np.asarray(theta), point), count + 1
-            progress = point, state, count
-            yield point
-            losses.append(point.loss)
-            for window, gain in ((3, least_gain), (_PATIENCE, 100 * least_gain)):
-                if len(losses) >= window and max(losses[-window:]) - min(losses[-window:]) < gain:
-                    return
-            if batch_size and len(losses) - np.argmin(losses) > _PATIENCE:
-                return
-
-    return steps
+    keys = jax.random.split(jax.random.key(count), -(-len(objective.y) // batch_size))
+    return jax.lax.scan(on_batch, (point.theta, state), keys)[0]

@@ -120,7 +120,7 @@ class Gneiting(Kernel):
     def __call__(self, x1: Array, x2: Array) -> Array:
         x1, x2 = as_point(x1), as_point(x2)
         _check_time(self, len(x1))
-        log_psi = jnp.log1p(power(((x1[-1] - x2[-1]) / self.timescale) ** 2, self.gamma / 2))
+        log_psi = jnp.log(1 + power(((x1[-1] - x2[-1]) / self.timescale) ** 2, self.gamma / 2))
         r2 = squared_distance(x1[:-1], x2[:-1], self.lengthscale)
         in_space = Matern(nu=self.nu).correlation(r2 * jnp.exp(-self.interaction * log_psi))
         decay = 1 + self.interaction * (len(x1) - 1) / 2

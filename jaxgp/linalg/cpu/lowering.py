@@ -135,9 +135,11 @@ def _lanes_last(array: Array) -> Array:
 
 def _pack(local: System, members: Array) -> tuple[Array, Array, Array]:
     """Lay a chunk out as `packed` wants it."""
-    inputs = [_lanes_last(column) for column in jnp.moveaxis(local.points, -1, 0)]
-    ends = np.tril_indices(members.shape[1], -1)
-    first, second = (jnp.stack([column[:, end].ravel() for column in inputs]) for end in ends)
+    inputs, size = jax.vmap(_lanes_last, -1)(local.points), members.shape[1]
+    vectors, ends = inputs.reshape(-1, LANES), np.tril_indices(size, -1)
+    # XLA is quick only at taking whole rows from one flat array.
+    starts = np.arange(0, len(vectors), size)[:, None]
+    first, second = (vectors[(starts + end).ravel()].reshape(len(inputs), -1) for end in ends)
     pairs = _along_pairs(local.covariance, *jax.lax.optimization_barrier((first, second)))
     pairs = pairs.reshape(len(members) // LANES, len(ends[0]), LANES)
     own = jnp.concatenate([local.diagonal, *jnp.moveaxis(local.values, -1, 0)], axis=1)
