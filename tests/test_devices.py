@@ -114,6 +114,17 @@ def test_a_gpu_agrees_with_the_cpu_to_the_last_rows(solver, rows, dtype, toleran
         assert_close(on_gpu, on_cpu, tolerance)
 
 
+def test_fisher_scoring_compiles_once_and_finds_the_same_optimum(caplog):
+    (X, y), model = field(100), gp(mean=jg.means.Constant())
+    jg.fit(X[:70], y[:70], model=model, optimizer=jg.fisher_scoring())
+    with jax.log_compiles():
+        scored = jg.fit(X, y, model=model, optimizer=jg.fisher_scoring())
+    assert not [record.message for record in caplog.records if "Compiling" in record.message]
+    assert scored.log_likelihood == pytest.approx(
+        jg.fit(X, y, model=model).log_likelihood, abs=1e-3
+    )
+
+
 def test_other_sizes_compile_nothing_more(caplog):
     X, y = field(1700)
     jg.fit(X[:1100], y[:1100], model=gp(mean=jg.means.Constant())).predict(

@@ -143,6 +143,14 @@ def pair_slots(parents: NDArray, slots: NDArray) -> bool:
 
 
 @compiled
+def _meeting(start: int, slot: int, spare: int) -> tuple[Any, Any]:
+    """A pair's place in a flat store, and 1; or if it does not meet, the spare place and 0."""
+    # A branch would often be mispredicted, and sums into one shared spare place would queue.
+    missing = np.int64(slot) >> 63
+    return np.uint64(start + slot + (missing & (spare + 1))), missing + 1
+
+
+@compiled
 def _eliminate(
     store: NDArray,
     parents: NDArray,
@@ -169,9 +177,8 @@ def _eliminate(
             updated = weights[node, a] - variance * correction
             flat[start + width] += correction * weights[node, a] + updated * store[node, a]
             for b in range(a):
-                slot = slots[row, np.uint64(pair + b)]
-                message = correction * weights[node, b] + updated * store[node, b]
-                flat[np.uint64(start + max(slot, 0))] += message * (slot >= 0)
+                place, meets = _meeting(start, slots[row, np.uint64(pair + b)], b)
+                flat[place] += (correction * weights[node, b] + updated * store[node, b]) * meets
             pair += a
 
 
@@ -197,8 +204,8 @@ def _takahashi(
             if parent >= 0:
                 own, probed = marginals[parent] * weight, marginals[parent] * probe
                 for b in range(a):
-                    slot = slots[row, np.uint64(pair + b)]
-                    covariance = flat[np.uint64(parent * width + max(slot, 0))] * (slot >= 0)
+                    place, meets = _meeting(parent * width, slots[row, np.uint64(pair + b)], b)
+                    covariance = flat[place] * meets
                     own += covariance * weights[node, b]
                     probed += covariance * probes[node, b]
                     store[node, b] += covariance * weight
