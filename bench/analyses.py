@@ -49,6 +49,7 @@ def heaton_satellite(table: Any, alone: bool) -> None:
 
 def beside_gpboost(job: str, target: float, alone: bool, **arrays: NDArray) -> None:
     """Time the fit and the prediction together, and compare their scores."""
+    harness.fill_cache(job, **arrays)
     results = harness.whole_jobs(job, ["jaxgp", "gpboost"][: 2 - alone], **arrays)
     harness.header("GPBoost")
     row("  fit and predict in a fresh process", results[0]["total"], results[-1]["total"], target)

@@ -55,6 +55,7 @@ def main(points: int = 100_000) -> None:
         row(name, value_and_gradient(kernel, plan.result, X, y), value, target)
 
     arrays = {"X": X, "y": y, "X_new": sites[points:], "truth": f[points:]}
+    harness.fill_cache("gaussian", **arrays)
     libraries = "cold", "jaxgp", "pointwise", "gpboost"
     cold, ours, pointwise, theirs = harness.whole_jobs("gaussian", libraries, **arrays)
     row("Whole fit in a fresh process", ours["fit"], theirs["fit"], 20)

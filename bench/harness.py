@@ -77,6 +77,11 @@ def whole_jobs(job: str, libraries: Iterable[str], **arrays: NDArray) -> list[di
         ]
 
 
+def fill_cache(job: str, **arrays: NDArray) -> None:
+    """Run a job on a few rows, so that Numba has compiled its loops, as after any first use."""
+    whole_jobs(job, ["jaxgp"], **{name: rows[:3000] for name, rows in arrays.items()})
+
+
 def compare(name: str, key: str, results: Iterable[dict[str, Any]]) -> None:
     """Print a figure of jaxgp's, and any of the peer's, in the columns of `row`."""
     ours, *theirs = (result[key] for result in results)

@@ -18,8 +18,7 @@ def whole_fit(job: str, points: int, alone: bool) -> None:
     (X, f, _), rng = harness.simulate(points + 10_000), np.random.default_rng(1)
     y = rng.poisson(np.exp(f)) if job == "poisson" else rng.random(len(f)) < 1 / (1 + np.exp(-f))
     arrays = {"X": X[:points], "y": 1.0 * y[:points], "X_new": X[points:], "truth": f[points:]}
-    # A small fit first fills Numba's cache, which `core` times by itself.
-    harness.whole_jobs(job, ["jaxgp"], **{name: rows[:1100] for name, rows in arrays.items()})
+    harness.fill_cache(job, **arrays)
     results = harness.whole_jobs(job, ["jaxgp", "gpboost"][: 2 - alone], **arrays)
     row(f"Whole fit, {points:,} {job} points", results[0]["fit"], results[-1]["fit"], 3)
     harness.compare("  held-out RMSE of the latent field", "rmse", results)
