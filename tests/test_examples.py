@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).parent.parent
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if PYTHON_BLOCK.search(page.read_text())]
 
 
 def run(*arguments, folder):
@@ -22,13 +22,15 @@ def run(*arguments, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if PYTHON_BLOCK.search(page.read_text())], ids=lambda p: p.name
+    "page",
+    [ROOT / "README.md", *(pytest.param(page, marks=pytest.mark.docs) for page in PAGES)],
+    ids=lambda p: p.name,
 )
 def test_page(page, tmp_path):
     run("-c", "\n".join(PYTHON_BLOCK.findall(page.read_text())), folder=tmp_path)
 
 
-@pytest.mark.notebook
+@pytest.mark.docs
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
 def test_notebook(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
