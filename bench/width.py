@@ -159,7 +159,8 @@ def by_interface(points: int) -> None:
     line("predict a tenth as many", lambda: fit.predict(new))
     line("10 draws there", lambda: fit.sample(KEY, new, 10))
     line("summary", fit.summary)
-    for check in ("leave_one_out", "residuals", "variogram", "cross_validate", "check_neighbors"):
+    checks = ["leave_one_out", "residuals", "variogram", "cross_validate"]
+    for check in checks + ["check_neighbors"] * isinstance(fit.solver, jg.Vecchia):
         line(check, functools.partial(getattr(diagnostics, check), fit))
     with tempfile.TemporaryDirectory() as folder:
         line("save", lambda: fit.save(f"{folder}/fit.npz"))
