@@ -99,8 +99,9 @@ def _matrices(kernels: list[Kernel], X: Any) -> Array:
 
 def _log_density(covariance: NDArray, residual: NDArray) -> float:
     """Up to a constant."""
-    from scipy.linalg import solve_triangular
+    # JAX calls SciPy's LAPACK. NumPy's has its own threads, which would contend with those.
+    from scipy.linalg import cholesky, solve_triangular
 
-    factor = np.linalg.cholesky(covariance)
+    factor = cholesky(covariance, lower=True)
     whitened = solve_triangular(factor, residual, lower=True)
     return float(-np.log(np.diag(factor)).sum() - whitened @ whitened / 2)
