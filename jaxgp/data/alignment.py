@@ -11,8 +11,13 @@ def check_aligned(parts: Mapping[str, object]) -> None:
 
     Reordering by label would be wrong for a series whose index is only the default one.
     """
+    columns = {
+        name if part is column else f"{name}[{key!r}]": column
+        for name, part in parts.items()
+        for key, column in (part.items() if isinstance(part, dict) else [(None, part)])
+    }
     indexes = [
-        (name, index) for name, part in parts.items() if (index := index_of(part)) is not None
+        (name, index) for name, part in columns.items() if (index := index_of(part)) is not None
     ]
     for (first, expected), (name, index) in itertools.pairwise(indexes):
         if len(index) == len(expected) and not index.equals(expected):

@@ -83,6 +83,14 @@ def as_per_row(values: ArrayLike, rows: int, name: str) -> AnyArray:
     return checked if array.ndim else array
 
 
+def as_known(values: ArrayLike, needed: NDArray, name: str) -> NDArray:
+    """A float64 number for each row, from one or (n,) that are finite in the needed rows."""
+    array = np.asarray(_as_numbers(values, name), np.float64)
+    if array.shape in ((len(needed),), (len(needed), 1)):
+        array = np.where(needed, array.ravel(), 0.0)
+    return np.array(np.broadcast_to(as_per_row(array, len(needed), name), needed.shape))
+
+
 def check_repeats(
     X: ArrayLike, y: ArrayLike, noise: ArrayLike, row_numbers: NDArray | None = None
 ) -> None:

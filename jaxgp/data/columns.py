@@ -37,11 +37,18 @@ def read_columns(table: Any, name: str, names: Names | None = None) -> dict[Hash
             raise ValueError(f"{name} must have shape (n, d) or (n,), but has shape {array.shape}.")
         columns = array[None] if array.ndim == 1 else array.T
         return {k: _from_entries(column, name) for k, column in enumerate(columns)}
-    import narwhals.stable.v2 as nw  # which arrays need not wait for
-
     if (own := column_names(table)) is None:
         return {0: from_series(table, name)}
     keys = matched(own, names, name)
+    if isinstance(table, dict):
+        if (
+            len(shapes := {np.shape(table[key]) for key in keys}) > 1
+            or len(min(shapes, default=())) != 1
+        ):
+            raise ValueError(f"The columns of {name} must be vectors of one length: {shapes}.")
+        return {key: read_columns(table[key], f"Column {key!r} of {name}")[0] for key in keys}
+    import narwhals.stable.v2 as nw  # which arrays need not wait for
+
     series = list(nw.from_native(table, eager_only=True).iter_columns())
     return {key: from_series(series[own.index(key)], f"Column {key!r} of {name}") for key in keys}
 
@@ -99,6 +106,11 @@ def label_of(level: object) -> str:
     """A level as text, the same whether a file or a missing entry has made 3 into 3.0."""
     whole = isinstance(level, float | np.floating) and float(level).is_integer()
     return str(int(level) if whole else level)  # type: ignore[call-overload]
+
+
+def is_missing(label: Any) -> bool:
+    """Whether it is None, NaN, which differs from itself, or pandas's NA, which will not say."""
+    return label is None or (label != label) is not False
 
 
 def holds_plain_numbers(table: Any) -> bool:

@@ -26,7 +26,9 @@ class PrintedName:
 
 
 def column_names(table: object) -> Names | None:
-    """The column names of a pandas, Polars or Arrow table, or None for anything else."""
+    """The column names of a dict or of a pandas, Polars or Arrow table; otherwise None."""
+    if isinstance(table, dict):
+        return tuple(table)
     kind = type(table)  # pandas would take a series' label or a frame's column for an attribute
     found = next((name for name in ("column_names", "columns") if hasattr(kind, name)), None)
     return None if found is None else tuple(getattr(table, found))

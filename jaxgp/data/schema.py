@@ -77,6 +77,11 @@ class Schema(NamedTuple):
                 )
         return columns
 
+    def with_levels_of(self, table: object, name: str) -> "Schema":
+        """The same, knowing also the levels that only these new rows have."""
+        pairs = zip(self.read(table, name).values(), self.levels, strict=True)
+        return self._replace(levels=tuple((*own, *_places(new, own)[1]) for new, own in pairs))
+
     def codes(self, columns: Mapping[Hashable, Column]) -> NDArray:
         """The (n, d) numbers. A level is its place among the fit's, and new ones follow those."""
         pairs = zip(columns.values(), self.levels, strict=True)
@@ -102,11 +107,12 @@ class Schema(NamedTuple):
         return self.names or tuple(range(len(self.kinds)))
 
 
-def check_columns(columns: Mapping[Hashable, Column], name: str) -> None:
-    """Raise unless there are columns, and every entry is there."""
-    if not columns:
-        raise ValueError(f"{name} must have shape (n, d) or (n,), but has no columns.")
-    check_finite(np.column_stack([own.values for own in columns.values()]), name, tuple(columns))
+def check_columns(
+    columns: Mapping[Hashable, Column], name: str, needed: NDArray | bool = True
+) -> None:
+    """Raise unless every entry of the needed rows is there."""
+    values = [np.where(needed, column.values, 0) for column in columns.values()]
+    check_finite(np.column_stack(values), name, tuple(columns))
 
 
 def _places(column: Column, levels: tuple[str, ...]) -> tuple[NDArray, list[str]]:
