@@ -100,9 +100,9 @@ class Posterior(eqx.Module):
             component: Predict only this term of a sum kernel, or these terms, without the mean.
             derivative: Predict the slope along this input.
             offset: As above.
-            **known: For `.observed`, the `noise` variance, `exposure` or `trials` of new
-                observations: one number, or one per point. The default is the model's, unless
-                that is given by row.
+            **known: For `.observed`, the `noise` variance, `exposure`, `trials` or `weights` of
+                new observations: one number, or one per point. The default is the model's, unless
+                that is given by row; for weights it is 1.
         """
         posterior, points = self._at(X_new)
         target = Target.checked(self.gp.kernel, points.shape[1], component, derivative)
@@ -190,7 +190,8 @@ class Posterior(eqx.Module):
     def as_gp(self) -> GP:
         """The posterior as a prior of its own, to be drawn from or given more data."""
         mean, kernel = self.conditioned.as_functions()
-        return GP(kernel, _Updated(self.gp.mean, mean), self.gp.likelihood.map_rows(jnp.mean))
+        likelihood = self.gp.likelihood.replace(row_weights=None).map_rows(jnp.mean)
+        return GP(kernel, _Updated(self.gp.mean, mean), likelihood)
 
     def _at(self, X_new: ArrayLike | Planned) -> tuple["Posterior", Any]:
         """The posterior that is to answer for some new points, and their checked array."""

@@ -20,6 +20,8 @@ from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.likelihoods.distributions import QUANTILE_TOLERANCE, Distribution, least_reaching
 from jaxgp.parameters import is_traced, namespace
 
+FIELD_NAMES = {"noise": "variance", "weights": "row_weights"}  # by the keyword that gives each
+
 _LEVELS = 40  # quantiles averaged for a CRPS that has no closed form
 _ROUGH_TOLERANCE = 1e-3  # of those quantiles, whose errors largely cancel
 # A mixture's latent values, in standard deviations. The tails beyond hold 2e-9 of the mass.
@@ -62,11 +64,10 @@ class Prediction(eqx.Module):
         known: Mapping[str, ArrayLike | None],
     ) -> "Prediction":
         """The record for points X, given what is known there of the likelihood's fields by row."""
-        known = {k: v for k, v in known.items() if v is not None}
-        known = {
-            "variance" if k == "noise" else k: as_per_row(v, len(X), k) for k, v in known.items()
-        }
-        likelihood = likelihood and likelihood.for_new_rows(len(X), known)
+        known = known_by_row(known, len(X))
+        weights = known.pop("row_weights", None)
+        if likelihood is not None:
+            likelihood = likelihood.replace(row_weights=None).for_new_rows(len(X), known)
         gaussian = None if likelihood is None else likelihood.as_gaussian()
         if likelihood is None or gaussian:
             noise = Gaussian(known.pop("variance")).noise(X) if "variance" in known else None
@@ -76,7 +77,8 @@ class Prediction(eqx.Module):
             transformed = (
                 likelihood is not None and type(likelihood).inverse is not Gaussian.inverse
             )
-            noise = noise if noise is None else noise.astype(mean.dtype)
+            if noise is not None:
+                noise = (noise if weights is None else noise / weights).astype(mean.dtype)
             return Prediction(mean, variance, noise, likelihood if transformed else None)
         refuse_fields(
             known.keys() - set(likelihood.row_fields()), ", ".join(likelihood.row_fields())
@@ -84,6 +86,8 @@ class Prediction(eqx.Module):
         by_row = likelihood.by_row()
         undefined = {name: by_row[name].mean() for name in by_row.keys() - known.keys()}
         likelihood = likelihood.checked_copy(**known).replace(**undefined).at_sites(X)
+        if not likelihood.support().whole:  # a count's weight is a number of rows, each like any
+            likelihood = likelihood.replace(row_weights=weights)
         return Prediction(mean, variance, None if undefined else 0.0, likelihood)
 
     @property
@@ -169,6 +173,30 @@ class Prediction(eqx.Module):
                 cast(Prediction, TracedMixture(self)) if is_traced(self) else Mixture.around(self)
             )
         return self._in_units_of_y(self.variance + self.noise)
+
+    def given(self, f: NDArray, rng: np.random.Generator | None = None) -> NDArray:
+        """At (k,) values of the latent function, the means of y; or with a generator, a draw."""
+        likelihood, noise = self.likelihood, cast(Any, self.noise)
+        if noise is None and (rng or likelihood):
+            return self.observed.mean  # which says what is lacking
+        if likelihood is None or likelihood.as_gaussian():
+            if rng is None:
+                return (
+                    f if likelihood is None else np.asarray(likelihood.moments(f, noise + 0 * f)[0])
+                )
+            z = f + np.sqrt(noise) * rng.standard_normal(len(f))
+            return z if likelihood is None else likelihood.inverse(z)
+        if rng is None and type(likelihood).distribution is Likelihood.distribution:
+            return np.asarray(likelihood.inverse(f))
+        distribution = Distribution.of(likelihood.weighted().distribution(f))
+        return distribution.rvs(rng) if rng else distribution.stats()[0]
+
+    def expected(self) -> AnyArray:
+        """The (k,) means of y."""
+        if self.likelihood is None:
+            return self.mean
+        described = type(self.likelihood).distribution is not Likelihood.distribution
+        return (self.observed if described or self.likelihood.as_gaussian() else self.response).mean
 
     def _in_units_of_y(self, variance: AnyArray) -> "Prediction":
         latent = Prediction(self.mean, variance, noise=0.0)
@@ -301,7 +329,8 @@ class Mixture(BackTransformed):
 
     def _given(self, z: float) -> Distribution:
         assert self.likelihood is not None
-        return Distribution.of(self.likelihood.distribution(self.latent.mean + z * self.latent.std))
+        f = self.latent.mean + z * self.latent.std
+        return Distribution.of(self.likelihood.weighted().distribution(f))
 
     def _parts(self, overlap: int = 1) -> list[_Part]:
         """Weights and distributions, on a grid of latent values fine enough for them to overlap."""
@@ -349,6 +378,15 @@ def _normal_grid(step: float) -> tuple[NDArray, NDArray]:
     nodes = step * np.arange(-each_side, each_side + 1)
     weights = np.exp(-(nodes**2) / 2)
     return nodes, weights / weights.sum()
+
+
+def known_by_row(known: Mapping[str, ArrayLike | None], rows: int) -> dict[str, Any]:
+    """What a caller knows of so many new rows, checked, under the likelihood's own names."""
+    given = {name: as_per_row(v, rows, name) for name, v in known.items() if v is not None}
+    weights = given.get("weights", 1.0)
+    if not is_traced(weights) and np.min(weights, initial=1) <= 0:
+        raise ValueError(f"A new row's weight must be positive, but one is {np.min(weights)}.")
+    return {FIELD_NAMES.get(name, name): values for name, values in given.items()}
 
 
 def refuse_fields(names: Collection[str], accepted: str) -> None:

@@ -70,7 +70,9 @@ class _Functions(NamedTuple):
         return jnp.concatenate([g.most_precision[None] + 0 * g.centre for g in self.groups])
 
     def first_beliefs(self) -> Beliefs:
-        method = type(self.likelihood).first_precisions
+        def method(likelihood: SeveralLatents, y: Array, levels: Array) -> tuple[Array, Array]:
+            return likelihood.first_precisions(y, levels)
+
         guess, precision = (
             a.T for a in self.likelihood.over_rows(method, self.data.y, self.centres.T)
         )

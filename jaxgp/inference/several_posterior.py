@@ -10,7 +10,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxgp.inference.posterior import Offset, Planned, Posterior
-from jaxgp.inference.prediction import Prediction, refuse_fields
+from jaxgp.inference.prediction import Prediction, known_by_row, refuse_fields
 from jaxgp.inference.several_prediction import prediction_from
 from jaxgp.model import GP
 
@@ -44,13 +44,15 @@ class Posteriors(eqx.Module):
         **known: ArrayLike,
     ) -> Prediction:
         """As in `Posterior`."""
-        refuse_fields([name for name, value in known.items() if value is not None], "")
+        known = known_by_row(known, len(X_new.X if isinstance(X_new, Planned) else X_new))  # type: ignore[arg-type]
+        likelihood = self.gp.likelihood.replace(row_weights=known.pop("row_weights", None))
+        refuse_fields(known, "")
         if component is not None or derivative is not None:
             own = self._own_function("A component or a derivative")
             return own.predict(X_new, component=component, derivative=derivative, offset=offset)
         offsets = [0.0 if k or self._scores_classes else offset for k in range(len(self.functions))]
         pairs = zip(self.functions, offsets, strict=True)
-        return prediction_from(self.gp.likelihood, [f.predict(X_new, offset=o) for f, o in pairs])
+        return prediction_from(likelihood, [f.predict(X_new, offset=o) for f, o in pairs])
 
     def at_sites(self) -> Prediction:
         """As in `Posterior`."""

@@ -19,15 +19,15 @@ _ROWS_AT_ONCE = 1024
 
 def prediction_from(likelihood: Likelihood, functions: Sequence[Prediction]) -> Prediction:
     """The record for a likelihood of several functions, from a prediction of each."""
-    several = likelihood.as_several()
-    assert several is not None
+    several: Any = likelihood.as_several()
     latents = tuple(Prediction(own.mean, own.variance) for own in functions)
     if several.scores_classes:
         xp = namespace(latents)
         mean, variance = (xp.stack(a, -1) for a in zip(*map(_moments, latents), strict=True))
-        return ClassScores(mean, variance, 0.0, likelihood, latents=latents)
+        plain = likelihood.replace(row_weights=None)
+        return ClassScores(mean, variance, 0.0, plain, latents=latents)
     first, second = latents
-    of_second = several.given_first(first.mean, first.variance)
+    of_second = several.weighted().given_first(first.mean, first.variance)
     noise = of_second.moments(second.mean, second.variance)[0]
     return WithVaryingNoise(first.mean, first.variance, noise, of_second, latents=latents)
 
@@ -52,6 +52,12 @@ class WithVaryingNoise(Prediction):
     @property
     def observed(self) -> Prediction:
         return Prediction(*_moments(self.latents[1]), 0.0, self.likelihood).observed
+
+    def given(self, f: NDArray, rng: np.random.Generator | None = None) -> NDArray:
+        return Prediction(self.mean, self.variance, self.noise).given(f, rng)
+
+    def expected(self) -> AnyArray:
+        return self.mean
 
 
 class ClassScores(Prediction):
@@ -79,6 +85,13 @@ class ClassScores(Prediction):
     def observed(self) -> "ClassProbabilities":
         """The same record, which also scores labels."""
         return self.response
+
+    def given(self, f: NDArray, rng: np.random.Generator | None = None) -> NDArray:
+        chances = cast(Categorical, self.likelihood).inverse(f)
+        return chances if rng is None else rng.multinomial(1, chances)
+
+    def expected(self) -> AnyArray:
+        return self.response.mean
 
     def outcomes(self, y: ArrayLike) -> Any:
         raise ValueError("Labels are scored against `.observed`, not the latent functions.")

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from jaxgp.aliases import AnyArray, FrozenDistribution, PyTree, SameArray
 from jaxgp.linalg.chunks import entries_per_chunk, map_rows
 from jaxgp.parameters import Component, Parameter, is_traced, namespace
+from jaxgp.parameters.fields import weights_by_row
 
 if TYPE_CHECKING:
     from jaxgp.likelihoods.gaussian import Gaussian
@@ -37,6 +38,7 @@ _FROM_THE_DENSITY = (
     "as_gaussian",
     "distribution",
     "at_edge",
+    "averaged",
 )
 
 
@@ -54,6 +56,9 @@ class Likelihood(Component):
 
     The other methods have defaults. Overriding them helps a fit to start, or lets
     predictions speak in the units of y.
+
+    Every likelihood takes `row_weights=`, of shape (n,). A row of weight w is as precise as the
+    mean of w rows if the likelihood has a dispersion, and otherwise counts as w copies of itself.
 
     Example:
         >>> import jax.numpy as jnp
@@ -74,6 +79,9 @@ class Likelihood(Component):
     log_concave: ClassVar[bool] = False
     #: Whether f is an exponential family's natural parameter, so that truncating keeps concavity.
     canonical: ClassVar[bool] = False
+
+    _: dataclasses.KW_ONLY
+    row_weights: Parameter = weights_by_row()
 
     @abc.abstractmethod
     def log_density(self, y: Array, f: Array) -> Array:
@@ -106,6 +114,27 @@ class Likelihood(Component):
     def information(self, y: Array, f: Array) -> Array:
         """The precision that the Laplace approximation credits to one observation."""
         return self.concavity(y, f)
+
+    def averaged(self, count: Parameter) -> Self | None:
+        """That of a row with 1 / count of the dispersion; None if it has no such parameter."""
+        return None
+
+    def with_weight(self, weight: Parameter) -> "Likelihood":
+        """That of a row with this weight."""
+        from jaxgp.likelihoods.repeated import Repeated
+
+        # Copies of a measurement agree exactly, and would drive a dispersion to zero.
+        return self.averaged(weight) or Repeated(self, weight)
+
+    def weighted(self) -> "Likelihood":
+        """The same with its `row_weights` put into its formulas."""
+        if self.row_weights is None:
+            return self
+        return self.replace(row_weights=None).with_weight(self.row_weights)
+
+    def typical_weight(self) -> float:
+        """The geometric mean of the rows' weights."""
+        return 1.0 if self.row_weights is None else float(np.exp(np.log(self.row_weights).mean()))
 
     def as_gaussian(self) -> "Gaussian | None":
         """Itself, if it adds Gaussian noise to f, so that inference is exact."""
@@ -194,8 +223,8 @@ class Likelihood(Component):
         return tuple(f.name for f in dataclasses.fields(self) if f.metadata.get("per_row"))
 
     def by_row(self) -> dict[str, Parameter]:
-        """Those of them that do."""
-        values = {name: getattr(self, name) for name in self.row_fields()}
+        """Those of them that do, and any weights."""
+        values = {name: getattr(self, name) for name in (*self.row_fields(), "row_weights")}
         return {name: value for name, value in values.items() if np.ndim(value)}
 
     def known_fields(self) -> tuple[str, ...]:
@@ -233,9 +262,11 @@ class Likelihood(Component):
         if spare := -count % chunks:  # a shorter last chunk would be compiled all over again
             padding = [(0, spare), (0, 0)]
             columns = jax.tree.map(lambda a: jnp.pad(a, padding[: a.ndim], "edge"), columns)
-        results = map_rows(
-            lambda row: function(self.replace(**row[0]), *row[1:]), columns, -(-count // chunks)
-        )
+
+        def one(row: tuple) -> Result:
+            return function(self.replace(**row[0]).weighted(), *row[1:])
+
+        results = map_rows(one, columns, -(-count // chunks))
         return jax.tree.map(lambda rows: rows[:count], results)
 
     def require(self, needs: str, y: AnyArray, is_wrong: Callable[[NDArray], NDArray]) -> None:

@@ -50,6 +50,9 @@ class ByOutput(Composite):
     def log_concave(self) -> bool:  # type: ignore[override]
         return all(part.log_concave for part in self.parts)
 
+    def averaged(self, count: Parameter) -> Self:
+        return self.map_inner(lambda part: part.with_weight(count))
+
     def at_sites(self, X: AnyArray) -> Self:
         return self.replace(output=X[:, -1] * 1.0)
 

@@ -9,6 +9,7 @@ which is one integral however many classes there are. The noise is a mixture of 
 that dₖ and Dₖ have closed forms at any variance.
 """
 
+import dataclasses
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, ClassVar, Self
 
@@ -22,6 +23,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgp import means
 from jaxgp.aliases import AnyArray, SameArray
+from jaxgp.data.columns import is_missing
 from jaxgp.kernels import Kernel
 from jaxgp.likelihoods.base import Support
 from jaxgp.likelihoods.proportions import Bernoulli
@@ -83,7 +85,8 @@ class Categorical(SeveralLatents):
             raise ValueError(f"Give one odds, or {len(self.classes) - 1}: each against the first.")
 
     def methods(self) -> tuple[str, ...]:
-        return "ep", "variational"
+        # EP's one integral is of the softmax itself, and not of a power of it.
+        return ("ep", "variational") if self.row_weights is None else ("variational",)
 
     @property
     def codes(self) -> NDArray:
@@ -98,18 +101,18 @@ class Categorical(SeveralLatents):
             return self, y
         labels = _plain(np.ravel(np.ma.filled(np.ma.asarray(y, object), np.nan))) or ()
         if self.classes is None:
-            found = {label for label in labels if not _is_missing(label)}
+            found = {label for label in labels if not is_missing(label)}
             if len({isinstance(label, str) for label in found}) > 1:
                 raise ValueError("y mixes text and numbers, so its classes are ambiguous.")
-            return type(self)(tuple(sorted(found)), self.odds).read(y)  # type: ignore[type-var]
+            return dataclasses.replace(self, classes=tuple(sorted(found))).read(y)  # type: ignore[type-var]
         codes = dict(zip(self.codes, self.codes, strict=True))
         codes |= dict(zip(self.classes, self.codes, strict=True))
         for row, label in enumerate(labels):
-            if not _is_missing(label) and label not in codes:
+            if not is_missing(label) and label not in codes:
                 raise ValueError(
                     f"y is {label!r} in row {row}, but the classes are {self.classes}."
                 )
-        numbers = [np.nan if _is_missing(label) else codes[label] for label in labels]
+        numbers = [np.nan if is_missing(label) else codes[label] for label in labels]
         return self, np.reshape(numbers, np.shape(y))
 
     def check_response(self, y: AnyArray) -> None:
@@ -168,11 +171,11 @@ class Categorical(SeveralLatents):
     def largest_variance(self) -> float:
         return Bernoulli().largest_variance() / 2  # that of a difference is twice a function's
 
-    def checked_mean(self, mean: means.Mean, covariates: int) -> means.Mean:
-        if covariates or not isinstance(mean, means.Zero | means.Constant):
+    def checked_mean(self, mean: means.Mean, shifted: bool) -> means.Mean:
+        if shifted or not isinstance(mean, means.Zero | means.Constant):
             raise ValueError(
-                "A trend that all classes share would cancel. To give each class its own, put the "
-                "covariates in X and add kernels.Linear() on those columns."
+                "A trend or an offset that all classes share would cancel. To give each class its "
+                "own, put the covariates in X and add kernels.Linear() on those columns."
             )
         return means.Zero()
 
@@ -200,8 +203,3 @@ def _largest_utility(mean: Array, variance: Array) -> tuple[Array, Array]:
     densities = jnp.sum(weights * scales * jnp.exp(-(z**2)), axis=0)
     below = jnp.sum(weights * erfc(-z), axis=0) / 2
     return nodes, densities / below * jnp.exp(jnp.log(below).sum(axis=0))[None]
-
-
-def _is_missing(label: Any) -> bool:
-    # NaN differs from itself, and pandas's NA will not say.
-    return label is None or (label != label) is not False

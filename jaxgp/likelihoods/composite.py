@@ -40,6 +40,8 @@ class Composite(Likelihood):
                     f"{type(self).__name__} is made of likelihoods with one latent function, "
                     f"such as Poisson(), not of {part!r}."
                 )
+            if part.row_weights is not None:
+                raise ValueError(f"Give row_weights to {type(self).__name__}, not to its parts.")
             run_checks(part)
 
     def row_fields(self) -> tuple[str, ...]:
@@ -47,7 +49,7 @@ class Composite(Likelihood):
         return tuple(dict.fromkeys([*super().row_fields(), *names]))
 
     def by_row(self) -> dict[str, Parameter]:
-        own = {name: getattr(self, name) for name in super().row_fields()}
+        own = {name: getattr(self, name) for name in (*super().row_fields(), "row_weights")}
         values = {name: value for name, value in own.items() if np.ndim(value)}
         return {k: v for part in self.inner() for k, v in part.by_row().items()} | values
 
@@ -74,6 +76,10 @@ class Modified(Composite):
 
     def map_inner(self, change: Callable[[Likelihood], Likelihood]) -> Self:
         return self.replace(base=change(self.base))
+
+    def averaged(self, count: Parameter) -> Self | None:
+        base = self.base.averaged(count)
+        return None if base is None else self.replace(base=base)
 
     def support(self) -> Support:
         return self.base.support()

@@ -55,6 +55,9 @@ class Gamma(_Amounts):
 
         return stats.gamma(self.concentration, scale=np.exp(f) / self.concentration)
 
+    def averaged(self, count: Parameter) -> Self:
+        return self.replace(concentration=self.concentration * count)
+
     def at_scale(self, variance: NDArray | float) -> Self:
         return self.replace(concentration=_starting_concentration(variance))
 
@@ -87,6 +90,9 @@ class Weibull(_Amounts):
         from scipy import special, stats
 
         return stats.weibull_min(self.shape, scale=np.exp(f - special.gammaln(1 + 1 / self.shape)))
+
+    def averaged(self, count: Parameter) -> Self:
+        return self.replace(shape=self.shape * count**0.5)
 
     def at_scale(self, variance: NDArray | float) -> Self:
         return self.replace(shape=np.sqrt(_starting_concentration(variance)))
@@ -126,6 +132,9 @@ class Beta(Likelihood):
         from scipy import stats
 
         return stats.beta(*self._shapes(f))
+
+    def averaged(self, count: Parameter) -> Self:
+        return self.replace(concentration=self.concentration * count)
 
     def support(self) -> Support:
         return Support(0.0, 1.0)
@@ -172,6 +181,9 @@ class StudentT(Likelihood):
         from scipy import stats
 
         return stats.t(self.df, f, self.scale)
+
+    def averaged(self, count: Parameter) -> Self:
+        return self.replace(scale=self.scale / count**0.5)
 
     def rough_latent(self, y: AnyArray) -> AnyArray:
         xp = namespace(y)

@@ -73,6 +73,9 @@ class _FromScipy(Distribution):
     def ppf(self, level: ArrayLike) -> NDArray:
         return self.frozen.ppf(level)
 
+    def rvs(self, random_state: np.random.Generator | int | None = None) -> NDArray:
+        return self.frozen.rvs(random_state=np.random.default_rng(random_state))
+
     def log_density(self, y: ArrayLike) -> NDArray:
         return self.frozen.logpmf(y) if self.whole else self.frozen.logpdf(y)
 

@@ -42,8 +42,14 @@ class Gaussian(Likelihood):
     def noise(self, X: SameArray) -> SameArray:
         """The (n,) noise variances at (n, d) sites."""
         self.check_rows(len(X))
-        xp = namespace((self.variance, X))
-        return xp.broadcast_to(xp.ravel(self.variance), (len(X),))
+        xp = namespace((self, X))
+        return self._over_weights(xp.broadcast_to(xp.ravel(self.variance), (len(X),)))
+
+    def _over_weights(self, noise: SameArray) -> SameArray:
+        return noise if self.row_weights is None else noise / self.row_weights.reshape(-1)
+
+    def averaged(self, count: Parameter) -> Self:
+        return self.replace(variance=self.variance / count)
 
     def log_density(self, y: Array, f: Array) -> Array:
         (z, log_jacobian), deviation = self.transform(y), jnp.sqrt(self.variance)
@@ -93,7 +99,7 @@ class GaussianByOutput(Gaussian):
         return ()
 
     def noise(self, X: SameArray) -> SameArray:
-        return for_output(self.variance, X)
+        return self._over_weights(for_output(self.variance, X))
 
     def at_scale(self, variance: NDArray | float) -> Self:
         return self.replace(variance=np.resize(variance, self.variance.shape))

@@ -62,6 +62,9 @@ class Heteroscedastic(SeveralLatents):
     def given_first(self, mean: AnyArray, variance: AnyArray) -> Likelihood:
         return _LogNoise(mean, variance, self.variance)
 
+    def averaged(self, count: Parameter) -> Self:
+        return self.replace(variance=self.variance / count)
+
     def check_sites(self, X: AnyArray, name: str = "X") -> None:
         self.kernel.check_sites(X, name)
 
@@ -83,14 +86,15 @@ class _LogNoise(Likelihood):
 
     centre: Parameter = per_row()
     spread: Parameter = per_row()
-    typical: Parameter = positive()
+    typical: Parameter = per_row()
 
     def log_density(self, y: Array, g: Array) -> Array:
         deviation = jnp.sqrt(self.spread + self.inverse(g))
         return normal_log_density(deviation, (y - self.centre) / deviation)
 
     def inverse(self, g: SameArray) -> SameArray:
-        return self.typical * namespace((self, g)).exp(g)
+        xp = namespace((self, g))
+        return xp.multiply(*xp.broadcast_arrays(self.typical, xp.exp(g)))
 
     def distribution(self, g: NDArray) -> FrozenDistribution:
         from scipy import stats

@@ -60,6 +60,6 @@ class SeveralLatents(Likelihood):
         """A starting point for a fit, with any kernels of its own scaled to the (n, d) sites."""
         return self
 
-    def checked_mean(self, mean: Mean, covariates: int) -> Mean:
-        """The mean that a fit should use, or an error if the trend could not be estimated."""
+    def checked_mean(self, mean: Mean, shifted: bool) -> Mean:
+        """The mean that a fit should use, or an error. Covariates or an offset may shift it."""
         return mean

@@ -59,6 +59,9 @@ class Tweedie(LogLink):
             events, (2 - p) / (p - 1), dispersion * (p - 1) * np.exp((p - 1) * f)
         )
 
+    def averaged(self, count: Parameter) -> Self:
+        return self.replace(dispersion=self.dispersion / count)
+
     def support(self) -> Support:
         return Support(0.0, includes_low=True)
 
@@ -73,7 +76,8 @@ class Tweedie(LogLink):
         if "dispersion" not in learned or not y.any():
             return self
         events = np.clip(-np.log(max(np.mean(y == 0), np.finfo(float).tiny)), *_STARTING_EVENTS)
-        return self.replace(dispersion=y.mean() ** (2 - self.power) / (events * (2 - self.power)))
+        dispersion = y.mean() ** (2 - self.power) / (events * (2 - self.power))
+        return self.replace(dispersion=dispersion * self.typical_weight())
 
     def rough_latent(self, y: AnyArray) -> AnyArray:
         xp = namespace(y)

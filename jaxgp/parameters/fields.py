@@ -112,6 +112,15 @@ def per_row(default: _Default = dataclasses.MISSING, domain: Domain = REAL) -> P
     return _field(domain, default, known=True, per_row=True)
 
 
+def weights_by_row() -> Parameter:
+    """Declare a likelihood's optional field of positive data."""
+    return eqx.field(
+        default=None,
+        converter=lambda value: None if value is None else _as_parameter(value),
+        metadata={"domain": POSITIVE, "known": True},
+    )
+
+
 def function() -> PyTree:
     """Declare a field that holds a JAX function. If that is a pytree, its arrays are learned."""
     return eqx.field(converter=as_pytree)
@@ -140,7 +149,8 @@ class Component(eqx.Module):
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
             domain, value = field.metadata.get("domain"), getattr(self, field.name)
-            if domain and not is_traced(value) and len(bad := domain.outside(np.asarray(value))):
+            concrete = value is not None and not is_traced(value)
+            if domain and concrete and len(bad := domain.outside(np.asarray(value))):
                 raise ValueError(
                     f"{type(self).__name__}.{field.name} must be finite and {domain.name}, but is "
                     f"{np.ravel(value)[bad[0]]}{f' in entry {bad[0]}' if np.ndim(value) else ''}."
