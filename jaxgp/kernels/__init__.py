@@ -5,7 +5,12 @@ from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.columns import for_columns
 from jaxgp.kernels.empirical import Empirical
 from jaxgp.kernels.matern import GeneralMatern, Matern, OrnsteinUhlenbeck
-from jaxgp.kernels.nonstationary import Blend, VaryingLengthscale, VaryingVariance
+from jaxgp.kernels.nonstationary import (
+    Blend,
+    VaryingCoefficient,
+    VaryingLengthscale,
+    VaryingVariance,
+)
 from jaxgp.kernels.outputs import Coregionalized, MultiFidelity, WithDerivatives
 from jaxgp.kernels.periodic import Cosine, Periodic, RoughPeriodic
 from jaxgp.kernels.processes import BrownianBridge, Ito, Wiener
@@ -49,6 +54,7 @@ __all__ = [
     "SquaredExponential",
     "Stationary",
     "Sum",
+    "VaryingCoefficient",
     "VaryingLengthscale",
     "VaryingVariance",
     "Warped",

@@ -12,6 +12,7 @@ from jaxgp.kernels.base import Kernel
 
 # If a kernel can tell these apart by more than equality, it is reading them as numbers.
 _LABELS = np.array([0.0, 1e-6, 1.0, 1e6])
+_TRIED_ROWS = 64
 
 
 def map_kernels(change: Callable[[Kernel, tuple], Kernel], model: Tree, columns: tuple) -> Tree:
@@ -66,3 +67,14 @@ def sees_only_equality(kernel: Kernel, points: NDArray) -> bool:
     matrix = np.asarray(kernel.matrix(points))
     same = np.eye(len(points), dtype=bool)
     return bool(np.ptp(matrix[same]) == 0 and np.ptp(matrix[~same]) == 0)
+
+
+def inputs_used(kernel: Kernel, X: NDArray) -> list[int]:
+    """The columns of the (n, d) sites that make a difference to the kernel."""
+    some = X[np.linspace(0, len(X) - 1, _TRIED_ROWS).astype(int)]
+    usual, used = np.asarray(kernel.matrix(some)), []
+    for k, column in enumerate(X.T):
+        moved = some.copy()
+        moved[::2, k], moved[1::2, k] = column.min(), column.max()
+        used += [k] * (not np.array_equal(kernel.matrix(moved), usual))
+    return used

@@ -1,4 +1,4 @@
-"""Kernels whose variance, lengthscale or whole form changes from place to place."""
+"""Kernels whose variance, slope, lengthscale or whole form changes from place to place."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,11 +10,19 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgp.kernels.algebra import Product, Sum, Wrapper, as_kernels, side_by_side
+from jaxgp.kernels.algebra import (
+    Product,
+    Sum,
+    Wrapper,
+    as_column,
+    as_kernels,
+    column_number,
+    side_by_side,
+)
 from jaxgp.kernels.base import Embedded, Kernel, embed
 from jaxgp.kernels.simple import Linear
 from jaxgp.kernels.stationary import Stationary, per_input, power, root
-from jaxgp.parameters import Parameter, function, known
+from jaxgp.parameters import Parameter, function, known, namespace
 
 
 def modulated(kernel: Kernel, X: Array, amplitudes: Array) -> tuple[Kernel, Array]:
@@ -41,6 +49,51 @@ class VaryingVariance(Wrapper, Embedded):
 
     def domain(self) -> str:
         return "a multiplier of at least zero"
+
+
+class VaryingCoefficient(Wrapper, Embedded):
+    """k = z₁ z₂ · kernel(other inputs): a term β(x) · z, whose slope β is itself a GP.
+
+    `column` is that of z, by name or number. Give z among a fit's covariates too, so that β
+    varies about a learned mean. Centre it, or the term also stands in for the intercept's field.
+
+    Example:
+        >>> from jaxgp.kernels import Matern, VaryingCoefficient
+        >>> float(VaryingCoefficient(Matern(), 1)([0.5, 2.0], [0.5, 3.0]))
+        6.0
+    """
+
+    column: int | str = eqx.field(static=True, converter=as_column, metadata={"in_name": True})
+
+    def embedding(self, X: Array) -> tuple[Kernel, Array]:
+        return modulated(self.kernel, self.seen_by_inner(X), X[:, self._place(X.shape[1])])
+
+    def seen_by_inner(self, X: Any) -> Any:
+        place = self._place(X.shape[1])
+        return namespace(X).hstack([X[:, :place], X[:, place + 1 :]])
+
+    def columns_seen(self, columns: tuple) -> tuple:
+        place = self._place(len(columns)) if columns else 0
+        return *columns[:place], *columns[place + 1 :]
+
+    def by_number(self, names: tuple) -> Self:
+        return self.replace(column=column_number(self.column, names))
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        size = np.mean(X[:, self._place(X.shape[1])] ** 2)
+        return super().at_scale(X, variance / (size or 1.0), reach)
+
+    def _place(self, width: int) -> int:
+        column = column_number(self.column, ())
+        if width < 2 or not -width <= column < width:
+            raise ValueError(
+                f"VaryingCoefficient needs column {column} and at least one other, "
+                f"but the points have {width}."
+            )
+        return column % width
+
+    def __str__(self) -> str:
+        return f"VaryingCoefficient({self.kernel}, {self.column})"
 
 
 class VaryingLengthscale(Wrapper, Embedded):

@@ -48,6 +48,7 @@ KERNELS = {
         2,
     ),
     "varying variance": (k.VaryingVariance(k.Matern(1.0, 0.3), lambda x: 1 + x[0]), 2),
+    "varying coefficient": (k.VaryingCoefficient(k.Matern(1.0, [0.3, 0.5]), 1), 3),
     "varying lengthscale": (k.VaryingLengthscale(k.Matern(1.0, 0.3), lambda x: 0.2 + 3 * x**2), 2),
     "blend": (k.Blend([k.Matern(1.0, 0.1), k.SquaredExponential(2.0, 0.5)], [[0, 0], [0.5, 1]]), 2),
     "empirical": (k.Empirical.with_residual(GRID, CURVES, 3), 1),
