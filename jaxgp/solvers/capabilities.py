@@ -176,12 +176,23 @@ class AbsentRows(Plan):
     """Ignoring rows added after the real ones. `Padded` is the way to use it."""
 
     @abc.abstractmethod
-    def round_size(self) -> int | None:
-        """The number of rows to pad to, or None if padding would cost more than compiling."""
+    def round_size(self, lasting: bool = False) -> int | None:
+        """The number of rows to pad to, or None if padding would cost more than compiling.
+
+        `lasting` says that many more sizes will follow, as when rows are being added.
+        """
 
     @abc.abstractmethod
     def extended(self, size: int) -> Self:
-        """The plan for so many rows, for densities, smoothing and marginal predictions."""
+        """The plan for so many rows, for densities, smoothing, and new points."""
+
+
+class Appending(Plan):
+    """Taking a few more rows, far sooner than they could all be planned again."""
+
+    @abc.abstractmethod
+    def appended(self, count: int) -> Plan | None:
+        """A plan to condition with, and only that; or None if a new one is quick or due."""
 
 
 class Dynamics(NamedTuple):

@@ -167,6 +167,8 @@ class Solver(eqx.Module):
 
     #: Whether it needs nothing of a kernel but its formula.
     takes_any_kernel: ClassVar[bool] = True
+    #: Whether its cost is near linear in the rows, and in the points of a joint draw.
+    scales: ClassVar[bool] = True
 
     def plan(self, X: ArrayLike, kernel: Kernel | None = None, *, mesh: Mesh | None = None) -> Plan:
         """Prepare for the (n, d) sites `X`, on the host, in `kernel`'s geometry if given.

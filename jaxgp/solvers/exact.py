@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -53,6 +54,8 @@ class Exact(Solver):
         >>> round(float(jg.log_likelihood(gp, jg.Exact().plan(X), X, y)), 3)
         -2.879
     """
+
+    scales: ClassVar[bool] = False
 
     max_points: int = eqx.field(default=20_000, static=True)
 
@@ -120,8 +123,8 @@ class ExactPlan(SquareRoot, Residuals, Smoothing, FisherInformation, AbsentRows)
     def prepared(self, prior: Prior) -> "ExactPlan":
         return dataclasses.replace(self, matrix=self._matrix(prior))
 
-    def round_size(self) -> int | None:
-        return self.factor_size if self.factor_size <= _LARGEST_PADDED else None
+    def round_size(self, lasting: bool = False) -> int | None:
+        return self.factor_size if lasting or self.factor_size <= _LARGEST_PADDED else None
 
     def extended(self, size: int) -> "ExactPlan":
         rows, inputs = self.sites.shape

@@ -18,10 +18,10 @@ class Padded(NamedTuple):
     real_rows: int
 
     @classmethod
-    def of(cls, plan: Plan) -> "Padded":
+    def of(cls, plan: Plan, lasting: bool = False) -> "Padded":
         """Pad the plan, if it can ignore rows and that costs little."""
         rows = plan.sites.shape[0]
-        if (paddable := plan.offers(AbsentRows)) and (size := paddable.round_size()):
+        if (paddable := plan.offers(AbsentRows)) and (size := paddable.round_size(lasting)):
             return cls(paddable.extended(size), rows)
         return cls(plan, rows)
 

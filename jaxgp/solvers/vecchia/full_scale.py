@@ -145,8 +145,8 @@ class FullScalePlan(BasisPlan, PriorDraws, Residuals, PseudoData, AbsentRows):
     def for_pseudo_data(self) -> Smoothing:
         return latent_with_basis(on_sets_of(self.local), self.inducing, self.terms)
 
-    def round_size(self) -> int | None:
-        return self.local.round_size() and bucket(self.sites.shape[0], _PADDING)
+    def round_size(self, lasting: bool = False) -> int | None:
+        return self.local.round_size(lasting) and bucket(self.sites.shape[0], _PADDING)
 
     def extended(self, size: int) -> Self:
         local = self.local.extended(size)

@@ -162,11 +162,11 @@ class MergedPlan(SumOverSets, Residuals, Smoothing, Subsample, AbsentRows, Divis
     def on_used_rows(self, function: Callable[[Array], Array], X: Array) -> Array:
         return function(X)
 
-    def round_size(self) -> int | None:
-        return self.inner.round_size() and bucket(self.sites.shape[0], _PADDING)
+    def round_size(self, lasting: bool = False) -> int | None:
+        return self.inner.round_size(lasting) and bucket(self.sites.shape[0], _PADDING)
 
     def extended(self, size: int) -> Self:
-        inner = self.inner.extended(self.inner.round_size())
+        inner = self.inner.extended(self.inner.round_size(lasting=True))
         sites = self.sites.extended(size, inner.sites.shape[0])
         return dataclasses.replace(self, sites=sites, inner=inner)
 

@@ -17,6 +17,7 @@ from jaxgp.kernels.base import embed
 from jaxgp.linalg import conditionals
 from jaxgp.linalg.sets import System, information
 from jaxgp.linalg.triangular import Graph, set_rows
+from jaxgp.runtime.buckets import pad_rows
 from jaxgp.solvers.capabilities import FisherInformation, Residuals, SparseFactor
 from jaxgp.solvers.contract import Prior
 from jaxgp.solvers.factor import Factor
@@ -33,6 +34,11 @@ class Layout(NamedTuple):
     def of(cls, tree: KDTree, order: NDArray) -> "Layout":
         """Nodes in the tree's order, from the row at each position."""
         return cls(tree.rows, inverse_permutation(tree.rows)[order])
+
+    def padded(self, size: int) -> "Layout":
+        """With further nodes, which have no position."""
+        rows = np.append(self.rows, np.arange(len(self.rows), size, dtype=np.int32))
+        return Layout(rows, pad_rows(self.order, size, -1))
 
 
 def inverse_permutation(permutation: NDArray) -> NDArray:

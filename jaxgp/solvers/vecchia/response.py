@@ -20,20 +20,27 @@ from jaxgp.linalg import conditionals
 from jaxgp.linalg.normal import normal_log_density
 from jaxgp.linalg.triangular import weighted_sum
 from jaxgp.runtime.buckets import bucket, pad_rows
-from jaxgp.solvers.capabilities import AbsentRows, PseudoData, Smoothing, Subsample, SumOverSets
+from jaxgp.solvers.capabilities import (
+    AbsentRows,
+    Appending,
+    PseudoData,
+    Smoothing,
+    Subsample,
+    SumOverSets,
+)
 from jaxgp.solvers.contract import Divisible, Plan, Prior, cross_products
 from jaxgp.solvers.sites import Sites
+from jaxgp.solvers.vecchia.appended import PADDING, AppendedPlan, given_responses
 from jaxgp.solvers.vecchia.latent import on_sets_of
 from jaxgp.solvers.vecchia.plan import Layout, VecchiaPlan
 from jaxgp.solvers.vecchia.prediction import SparseConditioned
 from jaxgp.solvers.vecchia.prediction_sets import Reach
 from jaxgp.solvers.vecchia.sharded import ShardedPlan
 
-_PADDING = 2**13  # rows; absent sets are skipped, so the steps can be coarse
 _LARGEST_PADDED = 2**19  # rows; above, the copies would matter more than compiling
 
 
-class ResponsePlan(VecchiaPlan, SumOverSets, Divisible, PseudoData, AbsentRows):
+class ResponsePlan(VecchiaPlan, SumOverSets, Divisible, PseudoData, AbsentRows, Appending):
     """Each set is a term of the log-likelihood, so there is nothing to solve."""
 
     @classmethod
@@ -65,20 +72,20 @@ class ResponsePlan(VecchiaPlan, SumOverSets, Divisible, PseudoData, AbsentRows):
         )
 
     def condition(self, prior: Prior, columns: Array) -> SparseConditioned:
-        prior = self.in_nodes(prior).floored(self.factor_size)
-        return SparseConditioned(prior, columns[self.layout.rows], self.layout.order, self.reach)
+        return given_responses(prior, columns, self.layout, self.reach, self.factor_size)
 
-    def round_size(self) -> int | None:
+    def appended(self, count: int) -> Plan | None:
+        parts = self.layout, self.reach, self.factor_size, self.sites.shape[0]
+        return AppendedPlan(self.sites, *parts).appended(count)
+
+    def round_size(self, lasting: bool = False) -> int | None:
         rows = self.sites.shape[0]
-        return bucket(rows, _PADDING) if self.factor_size <= rows <= _LARGEST_PADDED else None
+        worth_it = self.factor_size <= rows and (lasting or rows <= _LARGEST_PADDED)
+        return bucket(rows, PADDING) if worth_it else None
 
     def extended(self, size: int) -> Self:
-        (rows, inputs), own = self.sites.shape, self.layout
-        layout = Layout(
-            np.append(own.rows, np.arange(rows, size, dtype=np.int32)),
-            pad_rows(own.order, size, -1),
-        )
-        layout, sets = jax.device_put((layout, pad_rows(self.sets, self.sets_for(size), -1)))
+        inputs, sets = self.sites.shape[1], pad_rows(self.sets, self.sets_for(size), -1)
+        layout, sets = jax.device_put((self.layout.padded(size), sets))
         return type(self)(Sites((size, inputs)), layout, sets, None, self.targets, self.reach)
 
     def for_pseudo_data(self) -> Smoothing:
