@@ -5,7 +5,8 @@ from types import ModuleType
 
 from jaxgp import diagnostics, gaussian, kernels, likelihoods, means
 from jaxgp.data.outputs import stack_outputs, with_output
-from jaxgp.fitting import Fit, Interrupted, Status, fit, load
+from jaxgp.data.places import Grid
+from jaxgp.fitting import Fit, Interrupted, Mapped, Status, Totals, fit, load
 from jaxgp.gaussian import Gaussian
 from jaxgp.inference.functions import (
     colour,
@@ -48,14 +49,17 @@ __all__ = [
     "Factor",
     "Fit",
     "Gaussian",
+    "Grid",
     "Interrupted",
     "Kalman",
     "Laplace",
+    "Mapped",
     "Maximum",
     "Parameter",
     "Posterior",
     "Prediction",
     "Status",
+    "Totals",
     "Vecchia",
     "between",
     "colour",

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxgp.data.arrays import as_response
+from jaxgp.fitting.mapped import Mapped
 from jaxgp.inference.prediction import Prediction
 from jaxgp.likelihoods import Likelihood
 from jaxgp.parameters import is_traced
@@ -33,11 +34,15 @@ class Scores(NamedTuple):
     interval_score: float
     coverage: float
 
+    def cells(self) -> list[str]:
+        """Each as text."""
+        return [f"{value:.4g}" for value in self]
+
     def __str__(self) -> str:
-        return "  ".join(f"{name} {value:.4g}" for name, value in self._asdict().items())
+        return "  ".join(map(" ".join, zip(self._fields, self.cells(), strict=True)))
 
 
-def scores(prediction: Prediction, y: ArrayLike, level: float = 0.95) -> Scores:
+def scores(prediction: Prediction | Mapped, y: ArrayLike, level: float = 0.95) -> Scores:
     """Score a prediction against (k,) values, leaving out any that are NaN.
 
     Score observations against `prediction.observed`, and known latent values against
@@ -51,6 +56,8 @@ def scores(prediction: Prediction, y: ArrayLike, level: float = 0.95) -> Scores:
         >>> result.mae, result.coverage
         (1.5, 0.5)
     """
+    if isinstance(prediction, Mapped):
+        return scores(prediction.rows, prediction.cells.rows(y, "y"), level)
     _check_scale(prediction)
     traced = is_traced((prediction, y))
     xp: ModuleType = jnp if traced else np

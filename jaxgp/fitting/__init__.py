@@ -2,6 +2,8 @@
 
 from jaxgp.fitting.convergence import Status
 from jaxgp.fitting.driver import fit
+from jaxgp.fitting.mapped import Mapped
 from jaxgp.fitting.result import Fit, Interrupted, load
+from jaxgp.fitting.totals import Totals
 
-__all__ = ["Fit", "Interrupted", "Status", "fit", "load"]
+__all__ = ["Fit", "Interrupted", "Mapped", "Status", "Totals", "fit", "load"]

@@ -12,6 +12,8 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from jaxgp.data.alignment import check_aligned
+from jaxgp.data.arrays import as_known
+from jaxgp.data.places.cells import places_of, table_of
 from jaxgp.fitting import defaults, selection
 from jaxgp.fitting.data import Data
 from jaxgp.fitting.options import Effort, Goal
@@ -30,11 +32,13 @@ from jaxgp.solvers import Solver
 
 def fit(
     X: ArrayLike,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     model: GP | None = None,
     solver: Solver | None = None,
     covariates: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     inference: str | None = None,
     optimizer: optax.GradientTransformation | None = None,
     fixed: Fixed = (),
@@ -47,11 +51,13 @@ def fit(
     checkpoint: str | os.PathLike | None = None,
     mesh: Mesh | None = None,
 ) -> Fit:
-    """Fit y given mean(X) + covariates · β + f(X) by maximum likelihood, in float64.
+    """Fit y given mean(X) + covariates · β + offset + f(X) by maximum likelihood, in float64.
 
     Args:
-        X: Sites, of shape (n, d) or (n,), or a data frame.
-        y: Observations, of shape (n,). Rows with NaN are left out.
+        X: Sites, of shape (n, d) or (n,); or a data frame, GeoPandas points, a `Grid` or an
+            xarray object, whose cells are the rows.
+        y: Observations, of shape (n,) or one for each cell. Rows with NaN are left out. An xarray
+            array that is given alone holds its own.
         model: The default is a Matérn kernel with a lengthscale per input, a constant mean and
             learned noise. Its smoothness, and any long-range term, are chosen by evidence. A
             given model's values compete with starts scaled to the data.
@@ -59,6 +65,9 @@ def fit(
             suits the likelihood and the inputs. With Gaussian noise it checks itself, and gives
             way to a better one where that matters. A given solver is used as given.
         covariates: Regressors, of shape (n, p). Text and categories become contrasts.
+        offset: A known term of the latent function, of shape (n,), such as a log area.
+        weights: Shape (n,). A measurement of weight w is as precise as the mean of w, so that
+            Gaussian noise has variance σ² / w. A count or a label stands for w equal rows.
         inference: `"ep"`, `"variational"` or `"laplace"`, for a likelihood that is not Gaussian.
             The default is the likelihood's own: expectation propagation for most.
         optimizer: Any optax optimiser. The default is L-BFGS.
@@ -95,14 +104,21 @@ def fit(
     goal = Goal.of(fixed, bounds, priors, reml, inference)
     effort = Effort(optimizer, batch_size, max_steps, progress, checkpoint, mesh)
     with host_float64():
-        level = True
+        by_row: dict[str, Any] = {
+            "y": y,
+            "covariates": covariates,
+            "offset": offset,
+            "weights": weights,
+        }
+        check_aligned({"X": X, **by_row, **(model.likelihood.by_row() if model else {})})
+        level, (X, by_row, crs) = True, _as_rows(X, by_row)
         if given := model is not None:
-            check_aligned({"X": X, "y": y, "covariates": covariates, **model.likelihood.by_row()})
             level = any(is_under(leaf.path, "mean") for leaf in leaves(model))
-            likelihood, y = model.likelihood.read(y)
+            likelihood, by_row["y"] = model.likelihood.read(by_row["y"])
             model = model.replace(likelihood=likelihood)
-        data = Data.read(X, y, covariates, level)
-        model = _adapted(model or defaults.default_model(data.X.shape[1]), data, goal.fixed)
+        data = Data.read(X, level=level, **by_row)._replace(crs=crs)
+        model = _weighted(model or defaults.default_model(data.X.shape[1]), by_row["weights"], data)
+        model = _adapted(model, data, goal.fixed)
         goal = goal._replace(inference=method_name(model, inference))
         first = solver or defaults.default_solver(model, data.X.shape, mesh is not None)
         problem = Problem.of(data, model, first, goal, effort)
@@ -114,13 +130,39 @@ def fit(
         return run(problem, stages, Found.record if solver else check)
 
 
+def _as_rows(X: Any, by_row: dict[str, Any]) -> tuple[Any, dict[str, Any], str | None]:
+    """If X is a collection of places, the same by row, and its reference system."""
+    y = by_row["y"]
+    places = places_of(X)
+    if places and places.own_values() is not None:  # with y, it is an array of coordinates
+        places, y = (places, X) if y is None else (None, y)
+    if y is None:
+        raise TypeError("jg.fit needs y, unless X is an xarray array of the values to fit.")
+    if places is None:
+        return X, by_row, None
+    by_row = {name: places.flat(part, name) for name, part in (by_row | {"y": y}).items()}
+    return table_of(places, places.inputs(), "inputs"), by_row, places.crs
+
+
+def _weighted(model: GP, weights: ArrayLike | None, data: Data) -> GP:
+    if weights is None:
+        return model
+    if model.likelihood.row_weights is not None:
+        raise ValueError("The likelihood has row_weights already, so give no `weights` as well.")
+    values = as_known(weights, data.kept, "weights")
+    if np.all(values[data.kept] == 1):
+        return model
+    return model.replace(likelihood=model.likelihood.replace(row_weights=values))
+
+
 def _adapted(model: GP, data: Data, fixed: Fixed) -> GP:
     """The model in NumPy float64, shaped for the inputs and rows of the data."""
     model = jax.tree.map(lambda leaf: np.array(leaf, np.float64) if is_float(leaf) else leaf, model)
     model = for_table(model, data)
     model = model.replace(likelihood=model.likelihood.at_sites(data.spread(data.X, data.X[0])))
     if several := model.likelihood.as_several():
-        model = model.replace(mean=several.checked_mean(model.mean, data.covariates.shape[1]))
+        shifted = bool(data.covariates.size) or data.offset is not None
+        model = model.replace(mean=several.checked_mean(model.mean, shifted))
     model.likelihood.check_rows(len(data.kept))
     model.check_sites(data.spread(data.X, data.X[0]))
     model.likelihood.check_response(data.spread(data.y, np.nan))

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ class _Grouping(NamedTuple):
 
 def probes(kernel: Kernel, data: Data, column: Columns, component: int | None) -> Probes:
     """For the term that is grouped by these columns: the first, or else the given one."""
-    columns = [_number(own, data) for own in np.array(column, object).ravel()]
+    columns = input_numbers(column, data)
     groupings = {k: _grouping(term, data.X.shape[1]) for k, term in enumerate(terms_of(kernel))}
     found = {k: own.slopes for k, own in groupings.items() if own and own.labels == set(columns)}
     if not found:
@@ -65,7 +65,13 @@ def probes(kernel: Kernel, data: Data, column: Columns, component: int | None) -
     return Probes(component, levels if np.ndim(column) else levels[:, 0], points)
 
 
-def _number(column: int | str, data: Data) -> int:
+def input_numbers(columns: Any, data: Data) -> list[int]:
+    """The places among a fit's inputs of one column or several."""
+    return [input_number(own, data) for own in np.array(columns, object).ravel()]
+
+
+def input_number(column: int | str, data: Data) -> int:
+    """The place among a fit's inputs of a column that goes by name or number."""
     width, names = data.X.shape[1], list(data.input_names or ())
     if column in names and isinstance(column, str):
         return names.index(column)

@@ -31,7 +31,8 @@ def suggested(problem: Problem, point: Point) -> Kernel | None:
         return None
     rows = _spread_out(data.X)
     X, coefficients = data.X[rows], trend.ordinary + np.asarray(point.details.coefficients)
-    residual, fitted = data.y[rows] - trend.basis[rows] @ coefficients, _covariance(model, X)
+    residual = (data.y - data.known_term)[rows] - trend.basis[rows] @ coefficients
+    fitted = _covariance(model, data.X, rows)
 
     shape = Matern(lengthscale=np.ones(X.shape[1]) if X.shape[1] > 1 else 1.0, nu=0.5)
     terms = [shape.at_scale(X, 1.0, reach) for reach in _REACHES]
@@ -56,8 +57,8 @@ def helps(richer: Record, plain: Record) -> bool:
     rows = _spread_out(data.X)
 
     def score(fit: Record) -> float:
-        trend = np.asarray(fit.model.mean(data.X[0])) + data.covariates[rows] @ fit.coefficients
-        return _log_density(_covariance(fit.model, data.X[rows]), data.y[rows] - trend)
+        trend = np.asarray(fit.model.mean(data.X[0])) + data.whole_offset(fit.coefficients)[rows]
+        return _log_density(_covariance(fit.model, data.X, rows), data.y[rows] - trend)
 
     return score(richer) > score(plain)
 
@@ -68,9 +69,9 @@ def _spread_out(X: NDArray) -> NDArray:
     return rows[maxmin_order(build_tree(X[rows] / np.where(spread > 0, spread, 1)))[:_COARSE_ROWS]]
 
 
-def _covariance(model: GP, X: NDArray) -> NDArray:
-    latent = np.sum([_matrix(term, X) for term in terms_of(model.kernel)], axis=0)
-    noise = model.gaussian_likelihood("The default kernel").noise(X)
+def _covariance(model: GP, X: NDArray, rows: NDArray) -> NDArray:
+    latent = np.sum([_matrix(term, X[rows]) for term in terms_of(model.kernel)], axis=0)
+    noise = model.gaussian_likelihood("The default kernel").noise(X)[rows]
     return latent + np.diag(noise + 1e-10 * np.diag(latent))
 
 

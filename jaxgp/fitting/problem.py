@@ -95,7 +95,9 @@ class Problem(NamedTuple):
             trend.variances_by_output if has_outputs(model.kernel) else trend.variance
         )
         kernel = model.kernel.at_scale(self.sites, (1 - noise_share) * variance, reach)
-        likelihood = model.likelihood.at_scale(noise_share * variance)
+        likelihood = model.likelihood.at_scale(
+            noise_share * variance * model.likelihood.typical_weight()
+        )
         if several := likelihood.as_several():
             likelihood = several.with_scaled_kernels(self.sites)
         values = jax.tree.leaves(model.replace(kernel=kernel, likelihood=likelihood))
@@ -126,7 +128,7 @@ class Problem(NamedTuple):
         places = {leaf.path: leaf.place for leaf in leaves(model)}
         searched = tuple(places[leaf.path] for leaf in self.searched)
         X, y = padded.rows(data.X), padded.rows(data.y)
-        offset = padded.rows(trend.basis @ trend.ordinary, 0)
+        offset = padded.rows(trend.basis @ trend.ordinary + data.known_term, 0)
         common: dict[str, Any] = {
             "rebuild": cast(dataclasses.replace(self.space, model=model, places=searched), float),
             "plan": padded.plan,

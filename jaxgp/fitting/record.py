@@ -44,6 +44,7 @@ class Record:
         excess_error: By what share their error is estimated to exceed the exact GP's, if checked.
         held_root: `trend_root` with the other estimates held, as predictions hold them; None if
             that makes no difference.
+        added_rows: How many of the last rows came by `update`, after the estimates were made.
     """
 
     model: GP
@@ -64,6 +65,7 @@ class Record:
     predictor: Solver | None = None
     excess_error: float | None = None
     held_root: NDArray | None = None
+    added_rows: int = 0
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -132,8 +134,8 @@ class Record:
         return np.split(root, [len(root) - len(self.coefficients)])
 
     def observations(self) -> Observations:
-        """The training rows as JAX arrays, with the covariates' part as their offset."""
-        data, offset = self.data, self.data.covariates @ self.coefficients
+        """The training rows as JAX arrays, with the covariates' part in their offset."""
+        data, offset = self.data, self.data.whole_offset(self.coefficients)
         return Observations.from_host(data.X, data.y, offset, np.ones(len(offset), bool))
 
     def with_plans(self, plan: Plan, prediction_plan: Plan | None = None) -> Self:

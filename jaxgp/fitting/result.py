@@ -1,5 +1,6 @@
 """A fit as users meet it: its predictions, its summary and its file."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,30 +12,30 @@ from numpy.typing import ArrayLike
 
 from jaxgp.data.alignment import check_aligned
 from jaxgp.data.schema import Coded
-from jaxgp.fitting import strategy, summary
-from jaxgp.fitting.effects import Columns, Effects, probes
+from jaxgp.fitting import defaults, growth, strategy, summary
+from jaxgp.fitting.conditioning import Conditioning, as_key
+from jaxgp.fitting.effects import Columns, Effects, input_number, probes
+from jaxgp.fitting.mapped import Mapped, class_axis
 from jaxgp.fitting.monitor import Monitor
+from jaxgp.fitting.new_rows import NewRows
 from jaxgp.fitting.options import Effort
 from jaxgp.fitting.problem import Problem
 from jaxgp.fitting.record import Record
 from jaxgp.fitting.search import Found
 from jaxgp.fitting.self_check import self_checked
+from jaxgp.fitting.slopes import Slope
 from jaxgp.fitting.storage import archive
-from jaxgp.fitting.trend import in_mean
+from jaxgp.fitting.totals import Regions, Totals, totals
 from jaxgp.gaussian import Gaussian
-from jaxgp.inference.arguments import checked_dtype
-from jaxgp.inference.contract import Observations
-from jaxgp.inference.functions import posterior_of
-from jaxgp.inference.posterior import Coefficients, Offset, Posterior
 from jaxgp.inference.prediction import Prediction
 from jaxgp.model import GP
-from jaxgp.parameters import cast, is_traced, leaves
 from jaxgp.runtime.host import host_float64
 from jaxgp.solvers import Solver
-from jaxgp.solvers.padding import Padded
+
+_FEW_MORE = 0.1  # of the rows; the old estimates are then within about a standard error
 
 
-class Fit(Record):
+class Fit(Conditioning):
     """What `fit` returns. Its numbers, and those of its methods, are NumPy float64.
 
     Its attributes are those of `Record`: `model`, `log_likelihood`, `status`, `standard_errors`,
@@ -50,50 +51,111 @@ class Fit(Record):
 
     def predict(
         self,
-        X_new: ArrayLike,
+        X_new: Any,
         *,
         covariates: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
         component: int | Sequence[int] | None = None,
-        derivative: int | None = None,
+        derivative: int | str | None = None,
         **known: ArrayLike,
-    ) -> Prediction:
-        """The latent function, covariates included, at k new points.
+    ) -> Any:
+        """The `Prediction` of the latent function, covariates included, at k new points.
 
         Variances allow for the errors of the coefficients, but not of the other estimates.
 
         Args:
-            X_new: Shape (k, d), or (k,) with one input. A frame is matched by column name.
-            covariates: Shape (k, p), if the fit has covariates. Components and derivatives
-                leave them out.
+            X_new: Shape (k, d), or (k,) with one input. A frame is matched by column name. For a
+                `Grid`, an xarray object or GeoPandas points, the result is `Mapped`.
+            covariates: Shape (k, p), if the fit has covariates and `X_new` does not hold them
+                by name. Components and derivatives leave them out.
+            offset: Likewise, if the fit has one.
+            mask: Which cells to predict. Those with a missing value are left out anyway.
             component: As in `Posterior.predict`.
-            derivative: As in `Posterior.predict`.
-            **known: `noise`, `exposure` or `trials`, as in `Posterior.predict`.
+            derivative: As in `Posterior.predict`, by name or number.
+            **known: `noise`, `exposure`, `trials` or `weights`, as in `Posterior.predict`.
         """
-        check_aligned({"X_new": X_new, "covariates": covariates, **known})
         whole = component is None and derivative is None
-        X_new, offset = self._new_rows(X_new, covariates if whole else None, whole)
-        options = {"component": component, "derivative": derivative, **known}
-        return self._ask("predict", X_new, offset=offset, padded=True, **options)
+        derivative = (
+            input_number(derivative, self.data) if isinstance(derivative, str) else derivative
+        )
+        added = {"covariates": covariates, "offset": offset} if whole else {}
+        rows = NewRows.read(self.data, X_new, whole, mask=mask, **added, **known)
+        prediction = self._at(rows, "predict", component=component, derivative=derivative)
+        return prediction if rows.cells is None else Mapped(prediction, rows.cells)
 
-    def sample(
-        self,
-        key: jax.Array | int,
-        X_new: ArrayLike,
-        count: int = 1,
-        *,
-        covariates: ArrayLike | None = None,
-    ) -> Any:
+    def sample(self, key: jax.Array | int, X_new: Any, count: int = 1, **by_row: Any) -> Any:
         """Joint draws of the latent function at k new points, of shape (count, k).
 
-        `key` is a JAX key or a seed.
+        `key` is a JAX key or a seed. `covariates`, `offset` and `mask` are as in `predict`.
         """
-        key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-        X_new, offset = self._new_rows(X_new, covariates)
-        return self._ask("sample", key, X_new, count, offset=offset)
+        rows = NewRows.read(self.data, X_new, **by_row)
+        draws = self._draws(as_key(key), rows, count)
+        if rows.cells is None:
+            return draws
+        axes = {"draw": np.arange(count)} | class_axis(self.model.likelihood, draws.ndim > 2)
+        return rows.cells.spread(draws.swapaxes(0, 1), "sample", axes)
+
+    def total(
+        self,
+        X_new: Any,
+        weights: Any = 1.0,
+        *,
+        regions: ArrayLike | None = None,
+        average: bool = False,
+        observed: bool = False,
+        draws: int = 1000,
+        seed: int = 0,
+        **by_row: Any,
+    ) -> Totals:
+        """Σ weights · E[y | f] over k points, or over each of many regions, in the units of y.
+
+        Args:
+            X_new: As in `predict`.
+            weights: One number or (k,), such as areas; or a dense or sparse (r, k) matrix.
+            regions: A label for each point, which may be missing. Each label gets a total.
+            average: Divide each total by the sum of its weights.
+            observed: Sum new observations, with their own noise, instead of their means.
+            draws: How many joint draws give the intervals.
+            seed: For those.
+            **by_row: `covariates`, `offset`, `mask`, `exposure` and so on, as in `predict`.
+
+        Example:
+            >>> import jaxgp as jg
+            >>> fit = jg.fit([0.0, 1.0, 2.0, 3.0], [1.0, 2.0, 3.0, 4.0])
+            >>> fit.total([0.0, 1.0, 3.0], regions=["a", "a", "b"]).mean.round(1).tolist()
+            [3.0, 4.0]
+        """
+        rows = NewRows.read(self.data, X_new, **by_row)
+        if rows.cells is not None:
+            weights, regions = (
+                rows.cells.rows(weights, "weights"),
+                rows.cells.rows(regions, "regions"),
+            )
+        else:
+            check_aligned({"X_new": X_new, "weights": weights, "regions": regions})
+        areas = Regions.of(weights, regions, len(rows.points), average)
+        rng, prediction = np.random.default_rng(seed), self._at(rows, "predict")
+        sample = self._many_draws(as_key(seed), rows, prediction)
+        return totals(prediction, sample, areas, draws, rng if observed else None)
+
+    def varying_coefficient(
+        self, column: int | str, X_new: Any, *, mask: ArrayLike | None = None
+    ) -> Any:
+        """The slope in an input that has a `kernels.VaryingCoefficient`, as a `Prediction`.
+
+        It includes the coefficient of any covariate that is the same column, and that one's error.
+        `X_new` needs only the inputs along which the slope varies. Places give a `Mapped`.
+        """
+        slope = Slope.of(self.model.kernel, self.data, column)
+        points, cells = slope.points(self.data, X_new, mask)
+        rows = NewRows(points, np.tile(slope.covariate, (len(points), 1)), 0.0, {}, cells, None)
+        prediction = self._at(rows, "predict", component=slope.terms)
+        return prediction if cells is None else Mapped(prediction, cells)
 
     def at_sites(self) -> Prediction:
         """The latent function at the training rows."""
-        return self._ask("at_sites")
+        return self._ask_unpadded("at_sites")
 
     def effects(self, column: Columns, *, component: int | None = None) -> Effects:
         """Each level's random effect, with its standard error.
@@ -114,21 +176,20 @@ class Fit(Record):
         prediction = self.predict(Coded(points), component=component)
         return Effects(levels, np.asarray(prediction.mean), np.asarray(prediction.std))
 
-    def combination(
-        self, X_new: ArrayLike, weights: ArrayLike, *, covariates: ArrayLike | None = None
-    ) -> Gaussian:
-        """The distribution of weights @ f(X_new), for weights of shape (k,) or (r, k)."""
-        X_new, offset = self._new_rows(X_new, covariates)
-        return self._ask("combination", X_new, weights, offset=offset)
+    def combination(self, X_new: ArrayLike, weights: ArrayLike, **by_row: Any) -> Gaussian:
+        """The distribution of weights @ f(X_new), for weights of shape (k,) or (r, k).
 
-    def joint(self, X_new: ArrayLike, *, covariates: ArrayLike | None = None) -> Gaussian:
+        `covariates` and `offset` are as in `predict`.
+        """
+        return self._at(NewRows.read(self.data, X_new, **by_row), "combination", weights)
+
+    def joint(self, X_new: ArrayLike, **by_row: Any) -> Gaussian:
         """The latent function at k new points, with their full covariance. It needs `Exact`."""
-        X_new, offset = self._new_rows(X_new, covariates)
-        return self._ask("joint", X_new, offset=offset)
+        return self._at(NewRows.read(self.data, X_new, **by_row), "joint")
 
     def as_gp(self) -> GP:
         """The posterior, without covariates, as a prior of its own. It needs `Exact`."""
-        return self._ask("as_gp")
+        return self._ask_unpadded("as_gp")
 
     def summary(self) -> str:
         """The estimates with their standard errors, the solver and the status, as text."""
@@ -161,45 +222,59 @@ class Fit(Record):
             checks = solver is None and self.excess_error is not None
             return run(problem, stages, self_checked if checks else Found.record)
 
-    def _new_rows(
-        self, X_new: ArrayLike, covariates: ArrayLike | None, needed: bool = True
-    ) -> tuple[Any, Offset]:
-        X_new, covariates = self.data.new_rows(X_new, covariates, needed)
-        if not is_traced(covariates):
-            covariates = np.asarray(covariates, np.float64)
-        return X_new, Offset(covariates @ self.coefficients, covariates @ self._prediction_roots[1])
+    def update(
+        self,
+        X_new: Any,
+        y_new: ArrayLike,
+        *,
+        refit: bool = False,
+        solver: Solver | None = None,
+        **by_row: Any,
+    ) -> "Fit":
+        """A new fit that has these rows as well. This one is unchanged.
 
-    def _ask(self, method: str, *arguments: Any, padded: bool = False, **options: Any) -> Any:
-        """Call a method of the posterior in float64, and bring the result to NumPy."""
-        if is_traced((arguments, options)):  # precision is then not ours to change
-            posterior = self._condition(Padded(self.prediction_plan, len(self.data.y)))
-            return getattr(posterior, method)(*arguments, **options)
+        Args:
+            X_new: As in `predict`.
+            y_new: Their observations. Rows with NaN are left out.
+            refit: Estimate everything again. By default all is held, coefficients included.
+            solver: Another solver, as for data that have outgrown `Exact`.
+            **by_row: `covariates`, `offset`, `weights`, `exposure` and so on, as in `predict`.
+
+        Example:
+            >>> import jaxgp as jg
+            >>> fit = jg.fit([0.0, 1.0, 2.0, 4.0], [0.3, 0.1, 0.4, 1.0])
+            >>> fit.update([5.0], [1.2]).data.y.tolist()
+            [0.3, 0.1, 0.4, 1.0, 1.2]
+        """
         with host_float64():
-            posterior = self._padded_posterior if padded else self._posterior
-            return jax.device_get(getattr(posterior, method)(*arguments, **options))
-
-    def _condition(self, padded: Padded) -> Posterior:
-        data, coefficients = self.data, None
-        if len(self.trend_root):
-            solved = [leaf for leaf in leaves(self.model) if leaf.path in self.trend_paths]
-            root, of_covariates = self._prediction_roots
-            loadings = padded.rows(data.covariates @ of_covariates)
-            coefficients = Coefficients(in_mean(self.model, solved), root, loadings)
-        X, y, offset = map(padded.rows, (data.X, data.y, data.covariates @ self.coefficients))
-        dtype = checked_dtype(self.prediction_plan, data.X)
-        observations = Observations.from_host(X, y, offset, padded.present, dtype)
-        model, coefficients = cast((padded.model(self.model), coefficients), dtype)
-        return posterior_of(self.inference_method, model, padded.plan, observations, coefficients)
+            data, model = growth.with_rows(self.data, self.model, X_new, y_new, **by_row)
+        added, predictor = len(data.y) - len(self.data.y), None if solver else self.predictor
+        if solver is None and not self.solver.takes_subsets():
+            raise ValueError("This fit's solver lists its rows, so give a solver= for them all.")
+        changes: dict[str, Any] = {"data": data, "model": model, "solver": solver or self.solver}
+        changes |= {"predictor": predictor, "added_rows": self.added_rows + added}
+        fit = dataclasses.replace(self, log_likelihood=np.nan, **changes)
+        del vars(fit)["log_likelihood"]  # it needs a whole plan, so it waits to be asked for
+        if refit:
+            return fit._refitted(checks=solver is None and self.excess_error is not None)
+        if solver is None:
+            fit._append_to_plan_of(self)
+        return fit
 
     @functools.cached_property
-    def _posterior(self) -> Posterior:
-        return self._condition(Padded(self.prediction_plan, len(self.data.y)))
+    def log_likelihood(self) -> float:
+        """Its value at the estimates, for all the rows."""
+        with host_float64():
+            return growth.log_likelihood(self)
 
-    @functools.cached_property
-    def _padded_posterior(self) -> Posterior:
-        """One whose compiled code is shared with fits of a similar size."""
-        padded = Padded.of(self.prediction_plan)
-        return self._posterior if padded.plan is self.prediction_plan else self._condition(padded)
+    def _refitted(self, checks: bool) -> "Fit":
+        rows = len(self.data.y)
+        # Estimates from few rows may be in a basin that more rows would rule out.
+        settled = rows > defaults.LARGEST_EXACT and self.added_rows < _FEW_MORE * rows
+        stages = strategy.onwards(self.coefficients) if settled else strategy.from_scratch(True)
+        with host_float64():
+            problem = Problem.of(self.data, self.model, self.solver, self.goal, Effort())
+            return run(problem, stages, self_checked if checks else Found.record)
 
     def __repr__(self) -> str:
         return self.summary()

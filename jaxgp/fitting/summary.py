@@ -2,10 +2,11 @@
 
 import html
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
+from jaxgp.fitting import layout
 from jaxgp.fitting.record import Record
 from jaxgp.kernels.columns import with_durations_blank
 from jaxgp.linalg.dispatch import cuda_kernels_in
@@ -28,44 +29,31 @@ def as_text(fit: Record) -> str:
     tables = _tables(fit)
     width = max(len(row[0]) for table in tables for row in table)
     for table in tables:
-        rows = (
-            label.ljust(width) + "".join(f"  {c:>12}" for c in cells) for label, *cells in table
-        )
-        lines += ["", *rows]
+        lines += ["", *layout.as_text(table, width)]
     return "\n".join([*lines, *(f"\n{note}" for note in _notes(fit))])
 
 
 def as_html(fit: Record) -> str:
     """The same, in which every name stays text."""
-
-    def row(
-        cells: Iterable[str], tag: str = "td", sides: tuple[str, str] = ("left", "right")
-    ) -> str:
-        return "<tr>{}</tr>".format(
-            "".join(
-                f'<{tag} style="text-align: {sides[k > 0]}">{html.escape(cell)}</{tag}>'
-                for k, cell in enumerate(cells)
-            )
-        )
-
-    bodies = ["".join(row(pair, sides=("left", "left")) for pair in _header(fit))]
-    bodies += [row(titles, "th") + "".join(map(row, rest)) for titles, *rest in _tables(fit)]
-    notes = (f"<p>{html.escape(note)}</p>" for note in _notes(fit))
-    return "".join([*(f"<table>{body}</table>" for body in bodies), *notes])
+    tables = layout.as_html(_header(fit), titled=False), *map(layout.as_html, _tables(fit))
+    return "".join([*tables, *(f"<p>{html.escape(note)}</p>" for note in _notes(fit))])
 
 
 def _header(fit: Record) -> list[tuple[str, str]]:
     (rows, inputs), likelihood = fit.data.X.shape, fit.model.likelihood
     missing, inference = len(fit.data.kept) - rows, fit.inference_method
+    lacking = "missing y" if likelihood.row_weights is None else "missing y or no weight"
+    added = fit.added_rows
     header = {
         "Data": f"{_count(rows, 'row')}, {_count(inputs, 'input')}"
-        + (f" ({_count(missing, 'row')} with missing y left out)" if missing else ""),
+        + (f" ({_count(missing, 'row')} with {lacking} left out)" if missing else ""),
         "Kernel": str(fit.model.kernel),
         "Likelihood": str(likelihood) if inference.closed_form else f"{likelihood}, by {inference}",
         "Solver": str(fit.solver),
         "Device": _device(fit),
         "Predictions": _predictions(fit),
         "Status": f"{fit.status.value} ({_count(len(fit.trace) - 1, 'step')})",
+        "Estimates": f"held from before the last {_count(added, 'row')}" if added else "",
         "Log-likelihood": f"{fit.log_likelihood:.3f}" + (" (restricted)" if fit.reml else ""),
         "Log prior": f"{fit.log_prior:.3f}" if fit.goal.priors else "",
         "AIC, BIC": f"{fit.aic:.1f}, {fit.bic:.1f}",

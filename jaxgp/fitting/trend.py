@@ -54,6 +54,7 @@ class Trend(NamedTuple):
         if z is None:  # nothing is known of the link, so start from the model's own mean
             ordinary = triangle @ np.append(rebuild.join(model), 0 * data.covariates[0])
             return cls(rebuild, basis, triangle, ordinary, 1.0, np.ones(1), False)
+        offset = offset + data.known_term
         ordinary = (z - offset) @ basis
         squares, size = (z - offset - basis @ ordinary) ** 2, float(np.mean(z**2))
         exact = bool(squares.mean() <= _ROUNDING * size)

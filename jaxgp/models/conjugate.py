@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgp import likelihoods, means
 from jaxgp.aliases import AnyArray
+from jaxgp.data.alignment import check_aligned
 from jaxgp.data.schema import Coded
 from jaxgp.fitting.data import Data
 from jaxgp.fitting.tables import for_table
@@ -108,6 +109,7 @@ class ConjugateFit:
     def predict(self, X_new: ArrayLike, *, covariates: ArrayLike | None = None) -> StudentT:
         """The latent function at k new points, with the uncertainty of β and σ² included."""
         data, trend = self._problem.data, self._problem.trend
+        check_aligned({"X_new": X_new, "covariates": covariates})
         X_new, covariates = (
             np.asarray(part, float) for part in data.new_rows(X_new, covariates, True)
         )
@@ -218,6 +220,7 @@ def fit_conjugate(
     solver = solver or Vecchia()
     grid: tuple[Candidate, ...] = ()
     with host_float64():
+        check_aligned({"X": X, "y": y, "covariates": covariates})
         data = Data.read(X, y, covariates)
         kernels = [for_table(GP(kernel), data).kernel for kernel in kernels]
         kernel, ratio = kernels[0], ratios[0]

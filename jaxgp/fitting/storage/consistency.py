@@ -41,6 +41,8 @@ def _check_data(data: Data) -> None:
         _require(len(extra.contrast_names) == data.covariates.shape[1], "the contrasts are others")
     _require(data.X.size > 0, "X has no columns")
     _require(all(map(_is_finite, (data.X, data.y, data.covariates))), "the data are not finite")
+    if data.offset is not None:
+        _require(data.offset.shape == data.y.shape and _is_finite(data.offset), "a bad offset")
     is_mask = data.kept.dtype == bool and data.kept.ndim == 1
     _require(is_mask and data.kept.sum() == len(data.y), "the rows kept are not those of y")
 
