@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from jaxgp.data.arrays import check_count
 from jaxgp.data.schema import Coded
+from jaxgp.diagnostics import regression
 from jaxgp.diagnostics.scores import Scores, scores
-from jaxgp.fitting import Fit
+from jaxgp.fitting import Fit, layout
 from jaxgp.fitting.options import Effort
 from jaxgp.fitting.problem import Problem
 from jaxgp.fitting.result import run
@@ -25,6 +26,7 @@ from jaxgp.inference.exact import ExactInference
 from jaxgp.inference.functions import separated
 from jaxgp.inference.prediction import Prediction
 from jaxgp.inference.several_prediction import prediction_from
+from jaxgp.likelihoods import Likelihood
 from jaxgp.model import GP
 from jaxgp.parameters import cast, free_leaves
 from jaxgp.runtime.host import host_float64
@@ -39,15 +41,29 @@ class Validation(NamedTuple):
         prediction: Of the latent function at the n rows that have a y; it has `.observed`.
         y: Their (n,) observations.
         folds: The (n,) fold of each.
+        regression: From `cross_validate`, the same for plain regression on the fit's trend and
+            covariates. Printing shows the scores of both.
     """
 
     prediction: Prediction
     y: NDArray
     folds: NDArray
+    regression: "Validation | None" = None
 
     def scores(self, level: float = 0.95) -> Scores:
         """The scores of the observations."""
         return scores(self.prediction.observed, self.y, level)
+
+    def __str__(self) -> str:
+        return "\n".join(layout.as_text(self._table()))
+
+    def _repr_html_(self) -> str:
+        return layout.as_html(self._table())
+
+    def _table(self) -> layout.Table:
+        results = {"GP": self, "Plain regression": self.regression}
+        rows = [(name, *own.scores().cells()) for name, own in results.items() if own]
+        return [("Held out", *Scores._fields), *rows]
 
 
 def leave_one_out(fit: Fit) -> Validation:
@@ -65,7 +81,7 @@ def leave_one_out(fit: Fit) -> Validation:
         0.04
     """
     moments = _on_training_rows(_left_out, fit, "Leaving one out")
-    return _validation(fit, np.array(moments), np.arange(len(fit.data.y)))
+    return _validation(fit, fit.model.likelihood, np.array(moments), np.arange(len(fit.data.y)))
 
 
 def residuals(fit: Fit, *, seed: int = 0) -> NDArray:
@@ -101,7 +117,8 @@ def cross_validate(
 ) -> Validation:
     """Hold out compact blocks of rows, a fold at a time, and predict them from the rest.
 
-    Choose blocks about as large as the gaps that the model must fill.
+    Choose blocks about as large as the gaps that the model must fill. Print the result to see
+    its scores beside those of plain regression.
 
     Args:
         fit: The fit.
@@ -120,7 +137,7 @@ def cross_validate(
         [0, 2, 2, 1, 0, 1]
     """
     data, model, goal = fit.data, fit.model, fit.goal
-    labels = _fold_labels(fit, folds, blocks, seed)
+    labels = fold_labels(fit, folds, blocks, seed)
     if not refit:
         held = [leaf.path for leaf in free_leaves(model) if leaf.path not in fit.trend_paths]
         goal = goal._replace(fixed=tuple(held), bounds={}, priors={})
@@ -133,13 +150,18 @@ def cross_validate(
         if fit.predictor is not None:
             other = dataclasses.replace(other, predictor=fit.predictor)
         covariates = Coded(data.covariates[out]) if data.covariates.size else None
-        prediction = other.predict(Coded(data.X[out]), covariates=covariates)
+        offset = None if data.offset is None else data.offset[out]
+        prediction = other.predict(Coded(data.X[out]), covariates=covariates, offset=offset)
         by_fold.append([(f.mean, f.variance) for f in getattr(prediction, "latents", [prediction])])
     places = np.argsort(np.argsort(labels, kind="stable"))
-    return _validation(fit, np.concatenate(by_fold, axis=-1)[..., places], labels)
+    moments = np.concatenate(by_fold, axis=-1)[..., places]
+    with host_float64():
+        plain = _validation(fit, *regression.held_out(fit, labels), labels)
+    return _validation(fit, model.likelihood, moments, labels)._replace(regression=plain)
 
 
-def _fold_labels(fit: Fit, folds: Any, blocks: int | None, seed: int) -> NDArray:
+def fold_labels(fit: Fit, folds: Any, blocks: int | None, seed: int) -> NDArray:
+    """The (n,) fold of each row that the fit kept, numbered from 0."""
     rows = len(fit.data.y)
     if np.ndim(folds):
         labels = np.asarray(folds)
@@ -159,9 +181,8 @@ def _fold_labels(fit: Fit, folds: Any, blocks: int | None, seed: int) -> NDArray
     return labels
 
 
-def _validation(fit: Fit, moments: NDArray, folds: NDArray) -> Validation:
+def _validation(fit: Fit, likelihood: Likelihood, moments: NDArray, folds: NDArray) -> Validation:
     """From the (L, 2, n) means and variances of the latent functions."""
-    likelihood = fit.model.likelihood
     if likelihood.as_several():
         prediction = prediction_from(likelihood, [Prediction(*own) for own in moments])
     else:

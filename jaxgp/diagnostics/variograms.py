@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgp.data.arrays import check_count
 from jaxgp.fitting import Fit
+from jaxgp.fitting.effects import input_numbers
 from jaxgp.geometry import build_tree, nearest
 from jaxgp.inference.choice import inference_for
 from jaxgp.inference.contract import Observations
@@ -50,7 +51,7 @@ def variogram(
     Args:
         fit: A fit with a Gaussian likelihood.
         bins: Their number, out to a third of the sites' extent, or their edges.
-        inputs: The columns of X in which to measure distance. The default is all, or with a
+        inputs: Where to measure distance, by name or number. The default is all, or with a
             `Sphere` kernel the chord. The model's values allow for every input.
         seed: For the sample.
 
@@ -62,7 +63,7 @@ def variogram(
         [59, 58]
     """
     fit.model.gaussian_likelihood("A variogram")
-    points = fit.data.X if inputs is None else fit.data.X[:, np.ravel(inputs)]
+    points = fit.data.X if inputs is None else fit.data.X[:, input_numbers(inputs, fit.data)]
     spheres = [part for part in fit.model.kernel.components() if isinstance(part, Sphere)]
     if inputs is None and spheres:
         points = spheres[0].seen_by_inner(points[:, :2])
