@@ -19,7 +19,7 @@ _GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8}
 def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """How far below the final log-likelihood each step of a fit was."""
     ax = ax or new_axes()
-    ax.plot(fit.log_likelihood + fit.log_prior - fit.trace, ".-")
+    ax.plot(fit.trace[-1] - fit.trace, ".-")
     ax.set_yscale("symlog", linthresh=_NEGLIGIBLE_GAIN)
     ax.locator_params(axis="x", integer=True)
     ax.set(xlabel="step", ylabel="log-likelihood still to gain")

@@ -1,5 +1,6 @@
 """Pictures of fits, posteriors and kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,9 @@ from jaxgp.data.arrays import as_points
 from jaxgp.data.columns import DATES, read_columns
 from jaxgp.data.schema import Coded
 from jaxgp.fitting import Fit
+from jaxgp.fitting.effects import input_numbers
+from jaxgp.fitting.slopes import Slope
+from jaxgp.geometry import build_tree, nearest
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.prediction import Prediction
 from jaxgp.kernels import Kernel
@@ -46,7 +50,7 @@ def curve(
     draws: int = 3,
     seed: int = 0,
     ax: Axes | None = None,
-    **covariates: Any,
+    **by_row: Any,
 ) -> Axes:
     """A function of one input in the units of y: median, interval, draws, and a fit's data.
 
@@ -57,12 +61,15 @@ def curve(
         draws: How many joint draws to add.
         seed: For the draws.
         ax: The axes.
-        **covariates: `covariates=` at `t`, if the fit has them.
+        **by_row: `covariates=` and `offset=` at `t`. The default is the nearest training row's.
     """
     points, t = _along(fit, t, _CURVE_POINTS)
-    response = fit.predict(points, **covariates).response
+    if isinstance(fit, Fit):
+        coded = np.asarray(fit.data.new_rows(points, None, False)[0])
+        by_row = _from_nearest_rows(fit, coded, [0])[1] | by_row
+    response = fit.predict(points, **by_row).response
     ax = band(t, response, level=level, ax=ax, color="C0", label="median")
-    paths = fit.sample(jax.random.key(seed), points, draws, **covariates)
+    paths = fit.sample(jax.random.key(seed), points, draws, **by_row)
     paths = response.likelihood.inverse(paths) if response.likelihood else paths
     t, order = _ascending(t)
     ax.plot(t, np.asarray(paths).T[order], color="C0", linewidth=0.6, alpha=0.6)
@@ -78,40 +85,75 @@ def curve(
 def maps(
     fit: Fit | Posterior,
     *,
+    inputs: Sequence[int | str] | None = None,
+    coefficient: int | str | None = None,
     resolution: int = 150,
     extent: ArrayLike | None = None,
     axes: Panels | None = None,
 ) -> Panels:
-    """Maps of the mean and standard deviation of a function of two inputs, in the units of y.
+    """Maps of the mean and standard deviation over two inputs, in the units of y.
 
-    `extent` is (left, right, bottom, top), and by default spans the data. Any covariates
-    are taken as zero.
+    Each cell takes its covariates, offset and any other inputs from the nearest training row. If
+    you have those as a raster, predict on it instead, and plot the result.
+
+    Args:
+        fit: A fit or a posterior.
+        inputs: Which two, if a fit has more.
+        coefficient: Map the slope in this input instead, if it has a `VaryingCoefficient`.
+        resolution: The cells along each side.
+        extent: (left, right, bottom, top). The default spans the data.
+        axes: Two of them.
     """
-    east, north = _grid(fit, 2, resolution)
+    columns = list(range(_sites(fit).shape[1]))
+    if isinstance(fit, Fit) and inputs is not None:
+        columns = input_numbers(inputs, fit.data)
+    elif isinstance(fit, Fit) and coefficient is not None:
+        columns = Slope.of(fit.model.kernel, fit.data, coefficient).along
+    elif inputs is not None or coefficient is not None:
+        raise TypeError("`inputs` and `coefficient` need a jg.Fit.")
+    east, north = _grid(_sites(fit)[:, columns], 2, resolution)
     if extent is not None:
         east, north = (
             np.linspace(low, high, resolution) for low, high in np.reshape(extent, (2, 2))
         )
-    points = np.stack(np.meshgrid(east, north), axis=-1).reshape(-1, 2)
-    width = fit.data.covariates.shape[1] if isinstance(fit, Fit) else 0
-    extra: Any = {"covariates": Coded(np.zeros((len(points), width)))} if width else {}
-    prediction = fit.predict(_coded(fit, points), **extra).response
+    points, title = np.stack(np.meshgrid(east, north), axis=-1).reshape(-1, 2), "Mean"
+    if not isinstance(fit, Fit):
+        prediction = fit.predict(points).response
+    elif coefficient is None:
+        points, by_row = _from_nearest_rows(fit, points, columns)
+        prediction = fit.predict(Coded(points), **by_row).response
+    else:
+        points, title = _from_nearest_rows(fit, points, columns)[0], f"Slope in {coefficient}"
+        prediction = fit.varying_coefficient(coefficient, Coded(points))
     axes = new_axes(1, 2, figsize=(10, 4)) if axes is None else axes
     panels = (
-        ("Mean", one_per_point(prediction.mean), "viridis"),
+        (title, one_per_point(prediction.mean), "viridis"),
         ("Standard deviation", prediction.std, "magma_r"),
     )
     for ax, (title, values, colours) in zip(axes, panels, strict=True):
         mesh = ax.pcolormesh(
-            _on_axis(fit, east),
-            _on_axis(fit, north, 1),
+            _on_axis(fit, east, columns[0]),
+            _on_axis(fit, north, columns[1]),
             np.reshape(values, (resolution, resolution)),
             cmap=colours,
         )
         ax.figure.colorbar(mesh, ax=ax)
-        title += ", with the covariates at zero" if width else ""
-        ax.set(title=title, xlabel=_names(fit)[0], ylabel=_names(fit)[1])
+        ax.set(title=title, xlabel=_names(fit)[columns[0]], ylabel=_names(fit)[columns[1]])
     return axes
+
+
+def _from_nearest_rows(fit: Fit, points: NDArray, columns: list[int]) -> tuple[NDArray, dict]:
+    """Whole points from these of their columns, and what else a prediction there needs."""
+    data = fit.data
+    spread = np.where(np.ptp(own := data.X[:, columns], axis=0) > 0, own.std(axis=0), 1)[None]
+    rows = nearest(build_tree(own / spread), points / spread, 1)[:, 0]
+    whole, by_row = data.X[rows], dict[str, Any]()
+    whole[:, columns] = points
+    if data.covariates.size:
+        by_row["covariates"] = Coded(data.covariates[rows])
+    if data.offset is not None:
+        by_row["offset"] = data.offset[rows]
+    return whole, by_row
 
 
 def components(
@@ -173,7 +215,7 @@ def _along(fit: Fit | Posterior, t: ArrayLike | None, count: int) -> tuple[Any, 
     """Points of one input to predict at, by default across the data, and the same for an axis."""
     if t is not None:
         return t, t
-    (grid,) = _grid(fit, 1, count)
+    (grid,) = _grid(_sites(fit), 1, count)
     return _coded(fit, grid), _on_axis(fit, grid)
 
 
@@ -196,15 +238,17 @@ def _model(fit: Fit | Posterior) -> GP:
 
 def _names(fit: Fit | Posterior) -> list[str]:
     names = fit.data.input_names if isinstance(fit, Fit) else None
-    return list(map(str, names or (["x"] if _sites(fit).shape[1] == 1 else ["x₀", "x₁"])))
+    width = _sites(fit).shape[1]
+    return list(
+        map(str, names or (["x"] if width == 1 else [f"$x_{{{k}}}$" for k in range(width)]))
+    )
 
 
 def _sites(fit: Fit | Posterior) -> NDArray:
     return np.asarray(fit.data.X if isinstance(fit, Fit) else fit.X)
 
 
-def _grid(fit: Fit | Posterior, inputs: int, count: int) -> list[NDArray]:
-    X = _sites(fit)
+def _grid(X: NDArray, inputs: int, count: int) -> list[NDArray]:
     if X.shape[1] != inputs:
         raise ValueError(f"This plot is for {inputs} inputs, but the model has {X.shape[1]}.")
     return [np.linspace(column.min(), column.max(), count) for column in X.T]

@@ -146,3 +146,54 @@ def test_the_summary_has_a_coefficient_table_and_names_stay_text_in_html():
     assert fit.summary().split()[-2:] == [f"{z:.2f}", f"{2 * stats.norm.sf(abs(z)):.2g}"]
     assert "&lt;script&gt;" in fit._repr_html_()
     assert "<script" not in fit._repr_html_()
+
+
+@pytest.mark.slow
+def test_plain_regression_is_least_squares_or_a_glm_on_the_other_folds():
+    from sklearn.linear_model import LinearRegression, PoissonRegressor
+
+    extra, folds = np.random.default_rng(0).normal(size=(N, 2)), np.arange(N) % 3
+    counts = np.random.default_rng(1).poisson(np.exp(1 + Y + extra[:, 0] / 2))
+    for y, likelihood, peer in (
+        (Y + extra[:, 0], likelihoods.Gaussian(0.1), LinearRegression()),
+        (counts, likelihoods.Poisson(), PoissonRegressor(alpha=0, tol=1e-10)),
+    ):
+        fit = jg.fit(
+            X, y, covariates=extra, **HELD | {"model": gp().replace(likelihood=likelihood)}
+        )
+        result = diagnostics.cross_validate(fit, folds)
+        expected = peer.fit(extra[folds != 1], y[folds != 1]).predict(extra[folds == 1])
+        assert_close(result.regression.prediction.response.mean[folds == 1], expected, 1e-6)
+        assert str(result).splitlines()[2].split()[2] == f"{result.regression.scores().rmse:.4g}"
+        assert result.scores().crps < result.regression.scores().crps
+
+
+@pytest.mark.slow
+def test_fits_are_compared_on_the_same_folds_and_their_names_stay_text():
+    positive = np.exp(2 * Y)
+    model = gp(mean=means.Constant())
+    kinds = {"<b>plain": likelihoods.Gaussian(), "log": likelihoods.LogNormal()}
+    fits = {k: jg.fit(X, positive, model=model.replace(likelihood=v)) for k, v in kinds.items()}
+    table = diagnostics.compare(fits, 3, blocks=None)
+    assert table.best == "log"
+    assert table.scores["log"] == diagnostics.cross_validate(fits["log"], 3, blocks=None).scores()
+    assert str(table).splitlines()[1].startswith("log")
+    assert "&lt;b&gt;plain" in table._repr_html_()
+    with pytest.raises(ValueError, match="another y"):
+        diagnostics.compare([fits["log"], jg.fit(X, Y, **HELD)])
+
+
+@pytest.mark.slow
+def test_plots_draw_the_whole_prediction_and_a_varying_coefficient():
+    cells = np.stack(np.meshgrid(*[np.linspace(0, 1, 6)] * 2), axis=-1).reshape(-1, 2)
+    z, offset = np.random.default_rng(0).normal(size=(2, 36))
+    kernel = jg.kernels.VaryingCoefficient(jg.kernels.Matern(), 2)
+    options = HELD | {"model": gp(kernel), "covariates": z, "offset": offset}
+    fit = jg.fit(np.c_[cells, z], 5 * z + offset, **options)
+    drawn = plot.maps(fit, inputs=[0, 1], resolution=6)[0].collections[0].get_array()
+    assert_close(drawn.ravel(), 5 * z + offset, 1e-6)
+    drawn = plot.maps(fit, coefficient=2, resolution=6)[1].collections[0].get_array()
+    assert_close(drawn.ravel(), fit.varying_coefficient(2, cells).std)
+    line = jg.fit(np.arange(36), 5 * z + offset, **options | {"model": gp()})
+    assert_close(plot.curve(line, np.arange(36)).lines[0].get_ydata(), 5 * z + offset, 1e-6)
+    plt.close("all")
