@@ -1,6 +1,8 @@
 """scikit-learn estimators around `jg.fit`. They need the `sklearn` extra."""
 
+import dataclasses
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -9,13 +11,15 @@ from numpy.typing import ArrayLike, NDArray
 from jaxgp import fitting, likelihoods, means
 from jaxgp.aliases import AnyArray
 from jaxgp.data.alignment import check_aligned
-from jaxgp.data.arrays import as_points
+from jaxgp.data.arrays import as_known, as_points
 from jaxgp.data.columns import NUMBERS, read_columns
 from jaxgp.data.names import column_names
+from jaxgp.data.places.grid import rows_of
 from jaxgp.fitting.defaults import FEW_INPUTS, default_model
+from jaxgp.inference.prediction import Prediction
 from jaxgp.kernels import Kernel, Matern
 from jaxgp.model import GP
-from jaxgp.parameters import Bounds, Fixed
+from jaxgp.parameters import Bounds, Component, Fixed
 from jaxgp.solvers import Solver
 
 try:
@@ -41,10 +45,31 @@ class _Estimator(BaseEstimator):
     bounds: Bounds | None
     max_steps: int
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """As in scikit-learn. A part's fields are nested, as in `kernel__terms__0__nu`."""
+        own = super().get_params(deep=False)
+        return own | {k: v for name in own if deep for k, v in _nested(own[name], name)}
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. Parts are immutable, so a nested parameter replaces its part."""
+        super().set_params(**{name: value for name, value in params.items() if "__" not in name})
+        for name, value in params.items():
+            part, *path = name.split("__")
+            if path and name not in self.get_params():
+                nested = [key for key in self.get_params() if "__" in key]
+                raise ValueError(
+                    f"Invalid parameter {name!r} for estimator {self}. It has {nested}. "
+                    f"Give it a {part} that has this field."
+                )
+            if path:
+                setattr(self, part, _replaced(getattr(self, part), path, value))
+        return self
+
     def _fit(
         self,
         X: Any,
         y: NDArray,
+        weights: NDArray | None,
         likelihood: likelihoods.Likelihood | None,
         default: Kernel | None = None,
     ) -> fitting.Fit:
@@ -55,6 +80,7 @@ class _Estimator(BaseEstimator):
         fit = fitting.fit(
             X,
             y,
+            weights=weights,
             model=model,
             solver=self.solver,
             fixed=self.fixed,
@@ -71,10 +97,37 @@ class _Estimator(BaseEstimator):
         points = validate_data(self, _in_numbers(X), reset=False, dtype=np.float64)
         return X if _is_read_here(X) else points
 
-    def _training_rows(self, X: ArrayLike, y: ArrayLike, **options: bool) -> tuple[Any, NDArray]:
-        check_aligned({"X": X, "y": y})
+    def _training_rows(
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, **options: bool
+    ) -> tuple[Any, NDArray, NDArray | None]:
+        check_aligned({"X": X, "y": y, "sample_weight": weights})
         points, targets = validate_data(self, _in_numbers(X), y, dtype=np.float64, **options)
-        return X if _is_read_here(X) else points, targets
+        if weights is not None:
+            weights = as_known(np.asarray(weights), np.ones(len(targets), bool), "sample_weight")
+            if not weights.any():
+                raise ValueError("Every sample weight is zero, so there is nothing to fit.")
+        return X if _is_read_here(X) else points, targets, weights
+
+
+def _fields(part: Any) -> dict[str, Any]:
+    if isinstance(part, Component | Solver):
+        return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+    is_parts = isinstance(part, tuple) and all(isinstance(own, Component) for own in part)
+    return {str(k): own for k, own in enumerate(part)} if is_parts else {}
+
+
+def _nested(part: Any, name: str) -> Iterator[tuple[str, Any]]:
+    for field, value in _fields(part).items():
+        yield f"{name}__{field}", value
+        yield from _nested(value, f"{name}__{field}")
+
+
+def _replaced(part: Any, path: list[str], value: Any) -> Any:
+    """A part with a new value somewhere below it, checked as its constructor checks."""
+    if not path:
+        return value
+    fields = _fields(part) | {path[0]: _replaced(_fields(part)[path[0]], path[1:], value)}
+    return tuple(fields.values()) if isinstance(part, tuple) else type(part)(**fields)
 
 
 def _is_read_here(X: Any) -> bool:
@@ -122,18 +175,22 @@ class GPRegressor(RegressorMixin, _Estimator):
         self.kernel, self.mean, self.likelihood, self.solver = kernel, mean, likelihood, solver
         self.fixed, self.bounds, self.max_steps = fixed, bounds, max_steps
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit to (n, d) inputs and (n,) targets."""
-        points, targets = self._training_rows(X, y, y_numeric=True)
-        self.fit_ = self._fit(points, targets, self.likelihood)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit to (n, d) inputs and (n,) targets. A row's weight divides its noise's variance."""
+        rows = self._training_rows(X, y, sample_weight, y_numeric=True)
+        self.fit_ = self._fit(*rows, self.likelihood)
         return self
 
     def predict(
-        self, X: ArrayLike, return_std: bool = False
+        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False
     ) -> AnyArray | tuple[AnyArray, AnyArray]:
-        """The (k,) expected targets, and if asked the standard deviations of new ones."""
+        """The (k,) expected targets, and if asked the deviations or the covariance of new ones."""
+        if return_std and return_cov:
+            raise RuntimeError("At most one of return_std or return_cov can be requested.")
         points = self._points(X)
         prediction = self.fit_.predict(points)
+        if return_cov:
+            return self._with_covariance(points, prediction)
         if return_std:
             return (observed := prediction.observed).mean, observed.std
         # Only the mean of a transformed response depends on the noise.
@@ -141,6 +198,17 @@ class GPRegressor(RegressorMixin, _Estimator):
         noisy = any(isinstance(part, likelihoods.Gaussian) for part in parts)
         noisy &= prediction.noise is not None
         return (prediction.observed if noisy else prediction.response).mean
+
+    def _with_covariance(self, points: Any, prediction: Prediction) -> tuple[AnyArray, AnyArray]:
+        """Exact with Gaussian noise. Otherwise the correlations of the means are from draws."""
+        observed, rows = prediction.observed, np.eye(len(prediction.mean))
+        if prediction.likelihood is None:
+            covariance = np.array(self.fit_.combination(points, rows).covariance)
+        else:
+            covariance = np.atleast_2d(np.cov(self.fit_.total(points, rows).draws.T))
+        # The noise is what the diagonal lacks. It is never negative, so the result stays definite.
+        lacking = np.maximum(observed.variance - np.diag(covariance), 0)
+        return observed.mean, covariance + np.diag(lacking)
 
     def sample_y(
         self, X: ArrayLike, n_samples: int = 1, random_state: int | np.random.RandomState | None = 0
@@ -189,10 +257,13 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.kernel, self.mean, self.link, self.solver = kernel, mean, link, solver
         self.fixed, self.bounds, self.max_steps = fixed, bounds, max_steps
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit to (n, d) inputs and (n,) labels of any kind."""
-        points, targets = self._training_rows(X, y)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit to (n, d) inputs and (n,) labels of any kind. A row of weight w stands for w."""
+        points, targets, weights = self._training_rows(X, y, sample_weight)
         check_classification_targets(targets)
+        if weights is not None and not weights.all():  # a class may then be absent
+            rows = np.flatnonzero(weights)
+            points, targets, weights = rows_of(points, rows), targets[rows], weights[rows]
         classes, codes = np.unique(targets, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(
@@ -206,10 +277,12 @@ class GPClassifier(ClassifierMixin, _Estimator):
             kernel, self.scales_, points = Matern(), spreads, points / spreads[None]
         likelihood = likelihoods.Bernoulli(link=self.link)
         if len(classes) > 2 and self.link == "logit" and self.mean is None:
-            self.fits_ = [self._fit(points, codes, likelihoods.Categorical(), kernel)]
+            self.fits_ = [self._fit(points, codes, weights, likelihoods.Categorical(), kernel)]
         else:
             labels = classes[1:] if len(classes) == 2 else classes
-            self.fits_ = [self._fit(points, targets == k, likelihood, kernel) for k in labels]
+            self.fits_ = [
+                self._fit(points, targets == k, weights, likelihood, kernel) for k in labels
+            ]
         self.classes_ = classes
         return self
 

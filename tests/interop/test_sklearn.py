@@ -5,6 +5,9 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -21,7 +24,10 @@ X, Y = field(90, noise=0.01)
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("estimator", [GPRegressor(), GPClassifier()], ids=str)
 def test_check_estimator(estimator):
-    statuses = [result["status"] for result in check_estimator(estimator)]
+    reason = "Weights are precisions: copies of a measurement would say that it has no noise."
+    unlike = {"check_sample_weight_equivalence_on_dense_data": reason}
+    results = check_estimator(estimator, expected_failed_checks=unlike)
+    statuses = [result["status"] for result in results]
     assert statuses.count("passed") > 40
 
 
@@ -73,3 +79,30 @@ def test_dates_and_labels_are_read_as_a_fit_reads_them():
     assert regressor.sample_y(table[:3], 2).shape == (3, 2)
     with pytest.raises(ValueError, match="different indexes"):
         regressor.fit(table, pd.Series(y)[::-1])
+
+
+@pytest.mark.slow
+def test_weights_and_covariances_equal_scikit_learns_own():
+    weights, new = np.linspace(0.5, 3, 90), X[:5] + 0.02
+    options = {"mean": jg.means.Zero(), "fixed": ["kernel", "likelihood"]}
+    ours = GPRegressor(jg.kernels.Matern(1.0, 0.3), **options).fit(X, Y, sample_weight=weights)
+    peer = GaussianProcessRegressor(Matern(0.3), alpha=0.1 / weights, optimizer=None).fit(X, Y)
+    (mean, covariance), expected = (own.predict(new, return_cov=True) for own in (ours, peer))
+    assert_close(mean, expected[0])
+    assert_close(covariance, expected[1] + 0.1 * np.eye(5))
+    ours.set_params(likelihood=jg.likelihoods.LogNormal()).fit(X, np.exp(Y))
+    covariance = ours.predict(new, return_cov=True)[1]
+    assert_close(np.diag(covariance), ours.predict(new, return_std=True)[1] ** 2)
+
+
+def test_nested_parameters_replace_parts_of_a_kernel_and_are_checked():
+    kernel = jg.kernels.Matern() + jg.kernels.White()
+    pipeline = clone(make_pipeline(GPRegressor(kernel, solver=jg.Vecchia())))
+    pipeline.set_params(gpregressor__kernel__terms__0__nu=2.5, gpregressor__solver__neighbors=9)
+    assert (pipeline[0].kernel.terms[0].nu, pipeline[0].solver.neighbors) == (2.5, 9)
+    assert pipeline.get_params()["gpregressor__kernel__terms__0__nu"] == 2.5
+    assert kernel.terms[0].nu == 1.5
+    with pytest.raises(ValueError, match="must be finite and positive"):
+        pipeline.set_params(gpregressor__kernel__terms__1__variance=-1)
+    with pytest.raises(ValueError, match="Give it a kernel"):
+        GPRegressor().set_params(kernel__nu=2.5)
