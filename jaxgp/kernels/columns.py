@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jaxgp.aliases import Tree
 from jaxgp.kernels.base import Kernel
+from jaxgp.parameters import is_float
 
 # If a kernel can tell these apart by more than equality, it is reading them as numbers.
 _LABELS = np.array([0.0, 1e-6, 1.0, 1e6])
@@ -55,6 +56,25 @@ def with_durations_blank(model: Tree, timed: tuple[bool, ...]) -> Tree:
         return kernel.replace(**changes)
 
     return map_kernels(blanked, model, timed)
+
+
+def period_units(model: Tree, extents: NDArray) -> Tree:
+    """A tree of ones, but for each period the change in its log that turns the far end a radian."""
+
+    def in_place(kernel: Kernel, own: tuple) -> Kernel:
+        period: Any = vars(kernel).get("period")
+        known = [span for span in own if span is not None]
+        if not is_float(period) or len(known) < max(len(own), 1):
+            return kernel
+        span = np.array(known) if np.shape(period) == (len(own),) else max(known)
+        return kernel.replace(period=1 / np.maximum(2 * np.pi * span / period, 1))
+
+    marked = map_kernels(in_place, model, tuple(extents))
+    return jax.tree.map(
+        lambda new, old: old if not is_float(old) else np.ones_like(old) if new is old else new,
+        marked,
+        model,
+    )
 
 
 def relabelled(point: NDArray, column: int) -> NDArray:

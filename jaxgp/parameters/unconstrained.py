@@ -29,7 +29,7 @@ class Rebuild(eqx.Module):
     model: PyTree
     low: AnyArray
     high: AnyArray
-    unit: AnyArray
+    unit: AnyArray  # of each entry of the vector
     places: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
@@ -60,13 +60,13 @@ class Rebuild(eqx.Module):
         """The free numbers in natural units. NumPy in gives NumPy out, with no compilation."""
         xp = np if isinstance(theta, np.ndarray) and not is_traced(self) else jnp
         has_low, has_high, low, high = self._limits(xp, theta.dtype)
+        theta = theta * xp.asarray(self.unit, theta.dtype)
         growth = xp.exp(xp.where(has_low ^ has_high, theta, 0.0))
         between = low + (high - low) * xp.exp(-xp.logaddexp(0.0, -theta))
-        free = theta * xp.asarray(self.unit, theta.dtype)
         return xp.where(
             has_low,
             xp.where(has_high, between, low + growth),
-            xp.where(has_high, high - growth, free),
+            xp.where(has_high, high - growth, theta),
         )
 
     def unconstrained(self, model: PyTree) -> Any:
@@ -82,7 +82,7 @@ class Rebuild(eqx.Module):
 
         above, below = log_gap(has_low, value - low, low), log_gap(has_high, high - value, high)
         bounded = xp.where(has_low, above - below, below)
-        return xp.where(has_low | has_high, bounded, value / xp.asarray(self.unit, value.dtype))
+        return xp.where(has_low | has_high, bounded, value) / xp.asarray(self.unit, value.dtype)
 
     def stretch(self, theta: NDArray) -> NDArray:
         """How fast each natural number moves with its entry of `theta`."""

@@ -191,3 +191,17 @@ def test_slight_noise_that_a_rough_kernel_took_for_signal_is_found_by_a_smoother
     fit = jg.fit(X, y)
     assert fit.log_likelihood > jg.log_likelihood(truth, jg.Exact().plan(X), X, y) - 2
     assert fit.model.likelihood.variance == pytest.approx(1e-4, rel=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "bounds", [None, {"kernel.terms[0].period": (0.995, 1.01)}], ids=["", "tight"]
+)
+def test_a_period_over_many_cycles_spoils_no_standard_error(bounds):
+    t = np.sort(np.random.default_rng(0).uniform(0, 60, 400))
+    y = 3 * np.sin(2 * np.pi * t) + np.sin(t / 4) + np.random.default_rng(1).normal(0, 0.1, 400)
+    fit = jg.fit(t, y, model=jg.GP(jg.kernels.Periodic() + jg.kernels.Matern()), bounds=bounds)
+    theta, rebuild = jg.unconstrain(fit.model)
+    hessian = jax.hessian(lambda theta: jg.log_likelihood(rebuild(theta), fit.plan, t, y))(theta)
+    expected = np.exp(theta) * np.diag(np.linalg.inv(-hessian)) ** 0.5
+    np.testing.assert_allclose(list(fit.standard_errors.values()), expected, rtol=0.05)
