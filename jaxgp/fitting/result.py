@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxgp.data.alignment import check_aligned
 from jaxgp.data.schema import Coded
-from jaxgp.fitting import defaults, growth, strategy, summary
+from jaxgp.fitting import growth, strategy, summary
 from jaxgp.fitting.conditioning import Conditioning, as_key
 from jaxgp.fitting.effects import Columns, Effects, input_number, probes
 from jaxgp.fitting.mapped import Mapped, class_axis
@@ -32,7 +32,7 @@ from jaxgp.model import GP
 from jaxgp.runtime.host import host_float64
 from jaxgp.solvers import Solver
 
-_FEW_MORE = 0.1  # of the rows; the old estimates are then within about a standard error
+_GROWTH_BETWEEN_SEARCHES = 1.5  # so that trying every start costs a loop little on average
 
 
 class Fit(Conditioning):
@@ -268,10 +268,10 @@ class Fit(Conditioning):
             return growth.log_likelihood(self)
 
     def _refitted(self, checks: bool) -> "Fit":
-        rows = len(self.data.y)
-        # Estimates from few rows may be in a basin that more rows would rule out.
-        settled = rows > defaults.LARGEST_EXACT and self.added_rows < _FEW_MORE * rows
-        stages = strategy.onwards(self.coefficients) if settled else strategy.from_scratch(True)
+        # Estimates from fewer rows may be in a basin that more rows would rule out.
+        rows = len(self.data.y) - np.array([self.added_rows, 0])
+        afresh = np.ptp(np.log(rows) // np.log(_GROWTH_BETWEEN_SEARCHES))
+        stages = strategy.from_scratch(True) if afresh else strategy.onwards(self.coefficients)
         with host_float64():
             problem = Problem.of(self.data, self.model, self.solver, self.goal, Effort())
             return run(problem, stages, self_checked if checks else Found.record)

@@ -192,7 +192,8 @@ class Search:
         if outcome.status is not Status.CONVERGED or outcome.curvature is None:
             return outcome
         theta, flat = outcome.point.theta, outcome.curvature.undetermined
-        flat &= ~self.plateaus.are_long(theta)
+        # A longer one than is typical may be undetermined too, but only along a ridge.
+        flat &= theta < self.problem.theta(self.problem.scaled())
         if not np.any(flat & self.plateaus.lengths):
             return outcome
         ladders = [

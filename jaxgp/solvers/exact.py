@@ -38,6 +38,7 @@ from jaxgp.solvers.target import Target
 _MATRICES_FOR_A_GRADIENT = 6  # of shape (n, n), for the estimate of memory in an error
 _ENTRIES_PER_CHUNK = 2**22  # covariances with new points; it bounds the working memory
 _PADDING = 128  # rows; the cost is cubic, so the steps must be fine
+_TINY = 64  # rows; such fits try every start, and often come by the dozen
 _LARGEST_PADDED = 1024  # rows; above, a few evaluations outweigh compiling
 
 
@@ -124,6 +125,8 @@ class ExactPlan(SquareRoot, Residuals, Smoothing, FisherInformation, AbsentRows)
         return dataclasses.replace(self, matrix=self._matrix(prior))
 
     def round_size(self, lasting: bool = False) -> int | None:
+        if self.sites.shape[0] <= _TINY:
+            return _TINY
         return self.factor_size if lasting or self.factor_size <= _LARGEST_PADDED else None
 
     def extended(self, size: int) -> "ExactPlan":
