@@ -19,6 +19,7 @@ SUITES = [
     "families",
     "laplace",
     "analyses",
+    "workflow",
     "width",
     "scale",
     "accelerator",
@@ -30,7 +31,7 @@ parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("suite", nargs="?", default="core", choices=SUITES)
 parser.add_argument("parts", nargs="*", help="run only these parts of a suite that has several")
 parser.add_argument("--points", type=int, help="instead of the suite's usual number")
-parser.add_argument("--data", help="the folder of real data sets, for `analyses`")
+parser.add_argument("--data", help="the folder of real data sets, for `analyses` and `workflow`")
 parser.add_argument("--alone", action="store_true", help="leave out the peer")
 options = vars(parser.parse_args())
 main = importlib.import_module(f"bench.{options.pop('suite')}").main
