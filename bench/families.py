@@ -49,7 +49,7 @@ def whole_job(library: str, family: str, path: str) -> None:
     X, y, X_new, y_new = np.load(path).values()
     if library == "gpboost":
         model = harness.gpboost_model(X, likelihood=PEERS[family], num_neighbors=20)
-        model.fit(y, X=np.ones((len(y), 1)))
+        model.fit(y, X=np.ones((len(y), 1)), params=harness.TUNED)
         seconds, normal = harness.since_launch(), family == "heteroscedastic"
         new = {"gp_coords_pred": X_new, "X_pred": np.ones((len(y_new), 1))}
         result = model.predict(**new, predict_var=True, predict_response=normal)

@@ -15,6 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 VARIANCE, LENGTHSCALE, NOISE, NEIGHBORS = 1.0, 0.05, 0.09, 30
+#: GPBoost's fastest sensible settings for a fit: the tolerance that its docs advise, and few steps
+#: of conjugate gradients. With these it takes 20 neighbours, its own default.
+TUNED = {"delta_rel_conv": 1e-3, "cg_max_num_it": 100, "cg_max_num_it_tridiag": 100}
 
 
 def simulate(points: int, nu: float = 1.5, seed: int = 0) -> tuple[NDArray, NDArray, NDArray]:
