@@ -6,6 +6,8 @@ import os
 
 # Test processes share the cores, where OpenBLAS's spinning threads only get in the way.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tests patch what programs are made from. Those of the store, and the docs', turn it on again.
+os.environ["JAXGP_CACHE"] = "0"
 
 import jax
 import pytest

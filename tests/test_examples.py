@@ -1,5 +1,6 @@
 """The README, the docs, the notebooks and the demo all run."""
 
+import os
 import re
 import subprocess
 import sys
@@ -16,7 +17,13 @@ PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if PYTHON_BLOCK.search(
 
 def run(*arguments, folder):
     command = [sys.executable, "-W", "error::UserWarning", *arguments]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    result = subprocess.run(
+        command,
+        cwd=folder,
+        env=os.environ | {"JAXGP_CACHE": "1", "XDG_CACHE_HOME": str(folder.parent)},
+        capture_output=True,
+        text=True,
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -27,6 +26,7 @@ from jaxgp.inference.functions import separated
 from jaxgp.inference.prediction import Prediction
 from jaxgp.inference.several_prediction import prediction_from
 from jaxgp.likelihoods import Likelihood
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import cast, free_leaves
 from jaxgp.runtime.host import host_float64
@@ -202,7 +202,7 @@ def _on_training_rows(function: Callable[..., Any], fit: Fit, purpose: str) -> l
         return jax.device_get([function(inference, own, plan, rows) for own, rows in problems])
 
 
-@eqx.filter_jit
+@stored_jit
 def _left_out(
     inference: Inference, gp: GP, plan: Residuals, data: Observations
 ) -> tuple[Array, Array]:
@@ -212,7 +212,7 @@ def _left_out(
     return mean, (1 / precisions - form.prior.noise).clip(min=0)
 
 
-@eqx.filter_jit
+@stored_jit
 def _whitened(inference: Inference, gp: GP, plan: Residuals, data: Observations) -> Array:
     form = inference.gaussian_form(gp, plan, data)
     return plan.whiten(form.prior, form.residual)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -16,6 +15,7 @@ from jaxgp.inference.choice import inference_for
 from jaxgp.inference.contract import Observations
 from jaxgp.kernels import Sphere
 from jaxgp.kernels.base import embed
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import cast
 from jaxgp.runtime.host import host_float64
@@ -96,7 +96,7 @@ def _pairs(points: NDArray, rng: np.random.Generator) -> tuple[NDArray, NDArray]
     return first[first != second], second[first != second]
 
 
-@eqx.filter_jit
+@stored_jit
 def _half_squares(
     first: NDArray, second: NDArray, gp: GP, plan: Plan, data: Observations
 ) -> tuple[Array, Array]:

@@ -3,11 +3,10 @@
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-import optax
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
@@ -29,6 +28,9 @@ from jaxgp.parameters import Bounds, Fixed, free_leaves, is_float, is_under, lea
 from jaxgp.runtime.host import host_float64
 from jaxgp.solvers import Solver
 
+if TYPE_CHECKING:
+    import optax
+
 
 def fit(
     X: ArrayLike,
@@ -40,7 +42,7 @@ def fit(
     offset: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     inference: str | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     fixed: Fixed = (),
     bounds: Bounds | None = None,
     priors: Mapping[str, Any] | None = None,

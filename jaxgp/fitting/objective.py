@@ -18,6 +18,7 @@ from jaxgp.inference.contract import Inference, Observations
 from jaxgp.inference.exact import ExactInference
 from jaxgp.inference.functions import fisher_information
 from jaxgp.linalg.normal import LOG_TWO_PI
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import Rebuild
 from jaxgp.runtime.native import interrupts_deferred
@@ -173,7 +174,7 @@ class GaussianObjective(Objective):
         return value + (moving - jax.lax.stop_gradient(moving))
 
 
-@eqx.filter_jit
+@stored_jit
 def _loss_and_gradient(
     objective: Objective, theta: AnyArray, guess: PyTree
 ) -> tuple[tuple[Array, Details], Array]:

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-import optax
 from jax.sharding import Mesh
 
 from jaxgp.data.arrays import check_count
@@ -14,6 +13,9 @@ from jaxgp.model import GP
 from jaxgp.parameters import Bounds, free_leaves
 from jaxgp.parameters.durations import in_seconds
 from jaxgp.parameters.paths import Limit
+
+if TYPE_CHECKING:
+    import optax
 
 
 class Goal(NamedTuple):
@@ -64,7 +66,7 @@ class Goal(NamedTuple):
 class Effort(NamedTuple):
     """How the search is run."""
 
-    optimizer: optax.GradientTransformation | None = None
+    optimizer: "optax.GradientTransformation | None" = None
     batch_size: int | None = None
     max_steps: int = 1000
     progress: bool | None = None

@@ -8,7 +8,6 @@ observations are hidden. The RMS of those is the error to expect at new points l
 import dataclasses
 import functools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from jaxgp.fitting.record import Record
 from jaxgp.geometry import build_tree, nearest
 from jaxgp.linalg.lapack import cholesky
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.parameters import cast
 from jaxgp.runtime.buckets import by_rows
 from jaxgp.solvers import Conditioned, Plan, Prior, Target
@@ -93,7 +93,7 @@ class Probes:
         return np.sqrt(np.maximum(np.asarray(variances), 0).mean(axis=0) + self.negligible)
 
 
-@eqx.filter_jit
+@stored_jit
 def _variances_by_size(sets: Prior) -> Array:
     """The last row of a Cholesky factor holds what each member explains beyond those before it."""
 
@@ -106,6 +106,6 @@ def _variances_by_size(sets: Prior) -> Array:
     return jax.lax.map(one, (sets.X, sets.noise))
 
 
-@eqx.filter_jit
+@stored_jit
 def _without_data(plan: Plan, prior: Prior) -> Conditioned:
     return plan.condition(prior, jnp.zeros_like(prior.X[:, :1]))

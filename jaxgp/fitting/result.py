@@ -30,6 +30,7 @@ from jaxgp.gaussian import Gaussian
 from jaxgp.inference.prediction import Prediction
 from jaxgp.model import GP
 from jaxgp.runtime.host import host_float64
+from jaxgp.runtime.native import blas_threads_for
 from jaxgp.solvers import Solver
 
 _GROWTH_BETWEEN_SEARCHES = 1.5  # so that trying every start costs a loop little on average
@@ -296,7 +297,7 @@ def run(
 ) -> Fit:
     """The fit from a search's stages, with its progress, its checkpoints and Ctrl-C."""
     monitor = Monitor(problem.effort)
-    with monitor.bar:
+    with monitor.bar, blas_threads_for(len(problem.data.y)):
         try:
             fit = Fit.of(conclude(stages(problem, monitor)))
         except KeyboardInterrupt:

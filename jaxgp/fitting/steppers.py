@@ -6,25 +6,30 @@ stepper ends when it sees no more to gain; `descent` decides whether it is right
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
 import numpy as np
-import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgp.aliases import AnyArray, Numeric
+from jaxgp.aliases import AnyArray, Numeric, PyTree
 from jaxgp.fitting.objective import Objective, Point
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.optimize import lbfgs as machine
 from jaxgp.runtime.buckets import bucket, pad_rows
 from jaxgp.runtime.host import host_float64
 from jaxgp.runtime.native import in_background, interrupts_deferred
 
-Stepper = Callable[[Point, NDArray | None], Iterator[Point]]
-type _Iterate = tuple[AnyArray, optax.OptState]
+if TYPE_CHECKING:
+    import optax
 
-_start, _advance_lbfgs = jax.jit(machine.start), jax.jit(machine.advance)
+Stepper = Callable[[Point, NDArray | None], Iterator[Point]]
+type _Iterate = tuple[AnyArray, PyTree]
+
+_start: Callable[..., machine.State] = stored_jit(machine.start)
+_advance_lbfgs: Callable[..., machine.State] = stored_jit(machine.advance)
 
 _PADDED_PARAMETERS = 32  # so that L-BFGS compiles once for all ordinary models
 _PATIENCE = 20  # steps, over which slow progress is judged
@@ -43,7 +48,7 @@ def _compile_in_background(size: int) -> None:
         zeros = np.zeros(size)
         with host_float64():
             result = machine.Evaluation(*jax.device_put((zeros, np.zeros(()), zeros)))
-            _advance_lbfgs(_start(zeros), result, 0.0, _padded_whitening(None, size))
+            _advance_lbfgs(_start(zeros), result, np.zeros(()), _padded_whitening(None, size))
 
     in_background(advance)
 
@@ -70,8 +75,8 @@ def lbfgs(objective: Objective, tolerance: float) -> Stepper:
             evaluation = machine.Evaluation(
                 *jax.device_put((theta, np.array(result.loss), gradient))
             )
-            state = _advance_lbfgs(state, evaluation, tolerance, basis)
-            seen = jax.device_get(state._replace(memory=None))
+            state = _advance_lbfgs(state, evaluation, np.array(tolerance), basis)
+            seen = jax.device_get(state._replace(memory=()))
             if seen.point.loss < point.loss:
                 point, tried = next(p for p in tried if p.loss == seen.point.loss), []
                 yield point
@@ -85,7 +90,7 @@ def lbfgs(objective: Objective, tolerance: float) -> Stepper:
 
 
 def from_optax(
-    optimizer: optax.GradientTransformation,
+    optimizer: "optax.GradientTransformation",
     objective: Objective,
     tolerance: float,
     batch_size: int | None,
@@ -95,7 +100,7 @@ def from_optax(
     With minibatches, a step is one pass's worth of them, followed by a full evaluation.
     """
     # A pause keeps the optimiser's state, and so its schedule.
-    progress: tuple[Point, optax.OptState, int] | None = None
+    progress: tuple[Point, PyTree, int] | None = None
     shortest_window = _FIRST_WINDOW
 
     def steps(start: Point, whitening: NDArray | None) -> Iterator[Point]:
@@ -131,14 +136,16 @@ def from_optax(
 
 @eqx.filter_jit
 def _advance(
-    optimizer: optax.GradientTransformation,
+    optimizer: "optax.GradientTransformation",
     objective: Objective,
     point: Point,
-    state: optax.OptState,
+    state: PyTree,
     count: NDArray,
     batch_size: int | None,
 ) -> _Iterate:
     """The next parameters and state."""
+    import optax
+
     transform, rows = optax.with_extra_args_support(optimizer), objective.count
 
     def update(
@@ -146,7 +153,7 @@ def _advance(
         theta: AnyArray,
         loss: Numeric,
         gradient: AnyArray,
-        state: optax.OptState,
+        state: PyTree,
     ) -> _Iterate:
         change, state = transform.update(
             gradient / rows,

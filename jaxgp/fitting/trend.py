@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxgp.fitting.data import Data
 from jaxgp.kernels.outputs import has_outputs
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import Leaf, Rebuild, cast, leaves
 from jaxgp.runtime.buckets import by_rows
@@ -79,7 +79,7 @@ def in_mean(model: GP, solved: list[Leaf]) -> Rebuild:
     return Rebuild.of(model.mean, [leaf for leaf in leaves(model.mean) if leaf.path in paths], {})
 
 
-@eqx.filter_jit
+@stored_jit
 def _design(rebuild: Rebuild, X: Array) -> tuple[Array, Array]:
     def mean(coefficients: Array) -> tuple[Array, ...]:
         return (rebuild(coefficients).vector(X),) * 2

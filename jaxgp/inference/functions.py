@@ -24,6 +24,7 @@ from jaxgp.inference.laplace import MOST_STEPS, Laplace, LaplaceInference
 from jaxgp.inference.posterior import Coefficients, Posterior
 from jaxgp.inference.several_posterior import Posteriors
 from jaxgp.linalg.constants import kept_out_of_programs
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import cast, is_traced
 from jaxgp.solvers import Density, Factor, Plan, Prior
@@ -227,13 +228,13 @@ def fisher_information(
     return _information(model_at, theta.astype(dtype), informed, jnp.asarray(X, dtype))
 
 
-@eqx.filter_jit
+@stored_jit
 def _factor(gp: GP, plan: SparseFactor, X: Array, latent: bool) -> Factor:
     noise = 0 * X[:, 0] if latent else gp.gaussian_likelihood("The factor of y").noise(X)
     return plan.factor(Prior(gp.kernel, X, noise))
 
 
-@eqx.filter_jit
+@stored_jit
 def _information(
     model_at: Callable[[Array], GP], theta: Array, plan: FisherInformation, X: Array
 ) -> Array:
@@ -276,12 +277,12 @@ def _if_found(inference: Inference, result: Tree, found: Array | bool) -> Tree:
     return result
 
 
-@eqx.filter_jit
+@stored_jit
 def _log_likelihood(inference: Inference, gp: GP, plan: Density, data: Observations) -> Array:
     return inference.evidence(gp, plan, data).log_likelihood
 
 
-@eqx.filter_jit
+@stored_jit
 def _log_likelihoods(gp: GP, plan: Density, replicates: Observations) -> Array:
     exact = ExactInference()
 
@@ -297,7 +298,7 @@ def _log_likelihoods(gp: GP, plan: Density, replicates: Observations) -> Array:
 _laplace = eqx.filter_jit(LaplaceInference().approximate)
 
 
-@eqx.filter_jit
+@stored_jit
 def _condition(
     inference: Inference,
     gp: GP,
@@ -314,11 +315,11 @@ def _condition(
     return Posterior(gp, conditioned, data.X, data.offset, coefficients), form.found
 
 
-@eqx.filter_jit
+@stored_jit
 def _colour(gp: GP, plan: SquareRoot, X: Array, white: Array) -> Array:
     return gp.mean.vector(X) + plan.colour(gp.kernel, X, white[:, None])[:, 0]
 
 
-@eqx.filter_jit
+@stored_jit
 def _sample_prior(key: Array, gp: GP, plan: PriorDraws, X: Array, count: int) -> Array:
     return gp.mean.vector(X)[None] + plan.draws(key, gp.kernel, X, count)

@@ -25,6 +25,7 @@ from jaxgp.gaussian import Gaussian
 from jaxgp.gaussian.value import as_array
 from jaxgp.inference.prediction import Prediction
 from jaxgp.linalg.semidefinite import matmul
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.means import Mean
 from jaxgp.model import GP
 from jaxgp.parameters import Rebuild, is_traced
@@ -243,7 +244,7 @@ def in_batches(
     return [xp.concatenate(parts)[: len(X_new)] for parts in zip(*results, strict=True)]
 
 
-@eqx.filter_jit
+@stored_jit
 def _with_trend(
     mean: Mean,
     coefficients: Coefficients | None,

@@ -11,7 +11,6 @@ the posterior (variational), the new pseudo-data come from one gradient:
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +24,7 @@ from jaxgp.inference.matching import Beliefs, Match, MatchingInference, OneFunct
 from jaxgp.inference.variational import VariationalInference
 from jaxgp.likelihoods import Gaussian
 from jaxgp.likelihoods.several import SeveralLatents
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.means import Constant
 from jaxgp.model import GP
 from jaxgp.solvers import Density
@@ -119,7 +119,7 @@ class SeveralInference(MatchingInference):
     def gaussian_form(self, gp: GP, plan: Density, data: Observations) -> GaussianForm:
         raise TypeError(f"{gp.likelihood} has several latent functions, and so several posteriors.")
 
-    @eqx.filter_jit
+    @stored_jit
     def separated(
         self, gp: GP, plan: Density, data: Observations
     ) -> tuple[list[tuple[GP, Observations]], Array]:

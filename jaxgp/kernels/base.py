@@ -7,7 +7,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from jaxgp.data.arrays import as_points, float32_problem, working_dtype
 from jaxgp.linalg.chunks import entries_per_chunk, map_rows
 from jaxgp.linalg.radial import Terms
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.parameters import Component, cast, is_float
 
 
@@ -203,7 +203,7 @@ def _materialised(features: Array) -> Array:
     return jax.lax.optimization_barrier(features.ravel()).reshape(features.shape)
 
 
-@eqx.filter_jit
+@stored_jit
 def neighbor_space(kernel: Kernel, X: Any) -> Array:
     """The coordinates in which to order the points and to look for neighbours."""
     simpler, features = embed(kernel, X)
@@ -211,14 +211,14 @@ def neighbor_space(kernel: Kernel, X: Any) -> Array:
     return jax.lax.stop_gradient(X if coordinates is None else coordinates)
 
 
-@eqx.filter_jit
+@stored_jit
 def _matrix(kernel: Kernel, *sides: Array) -> Array:
     kernel, features = embed(kernel, jnp.concatenate(sides))
     rows, columns = features[: len(sides[0])], features[len(features) - len(sides[-1]) :]
     return kernel.cross_covariances(rows, columns).astype(features.dtype)
 
 
-@eqx.filter_jit
+@stored_jit
 def _diagonal(kernel: Kernel, X: Array) -> Array:
     simpler, features = embed(kernel, X)
     variances = simpler.self_covariances(features)

@@ -28,6 +28,7 @@ from jaxgp.kernels import Kernel
 from jaxgp.likelihoods.base import Support
 from jaxgp.likelihoods.proportions import Bernoulli
 from jaxgp.likelihoods.several import Functions, SeveralLatents
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.parameters import Parameter, is_traced, namespace, positive
 
 # Weights, means and variances, by least squares on the Gumbel's log density from -3 to 18. The
@@ -183,7 +184,7 @@ class Categorical(SeveralLatents):
         return f"Categorical ({', '.join(map(str, self.classes or ()))})"
 
 
-@eqx.filter_jit
+@stored_jit
 def _probabilities(likelihood: Categorical, mean: AnyArray, variance: AnyArray) -> Array:
     def one(_: Categorical, mean: Array, variance: Array) -> Array:
         chances = _largest_utility(mean, variance)[1].sum(axis=1)

@@ -44,6 +44,16 @@ def use_lowerings(enabled: bool) -> AbstractContextManager[None]:
     return _enabled(enabled)
 
 
+def lowerings_are_on() -> bool:
+    """What `use_lowerings` has chosen, in this thread."""
+    return _enabled.value
+
+
+def all_loaded() -> bool:
+    """Whether every lowering that was asked for could be loaded."""
+    return not _unloadable
+
+
 @functools.cache
 def load(name: str) -> ModuleType | None:
     """A module of `linalg.lowering`, or None if it cannot load. The first failure warns."""

@@ -22,6 +22,7 @@ from jaxgp.fitting.trend import Trend
 from jaxgp.inference.posterior import in_batches
 from jaxgp.inference.prediction import Prediction
 from jaxgp.kernels import Kernel
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import cast, free_leaves
 from jaxgp.runtime.host import host_float64
@@ -167,7 +168,7 @@ class _Problem(NamedTuple):
         )
 
 
-@eqx.filter_jit
+@stored_jit
 def _solve(plan: Plan, prior: Prior, columns: Array) -> tuple[Array, Conditioned]:
     return plan.gram(prior, columns), plan.condition(prior, columns)
 

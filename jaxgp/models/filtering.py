@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 from jaxgp.aliases import AnyArray
 from jaxgp.inference.arguments import checked_dtype, checked_sites
 from jaxgp.kernels import Kernel
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import cast, is_traced
 from jaxgp.solvers import Plan, Prior
@@ -107,7 +107,7 @@ def _by_rows(matrix: Evolution, size: int) -> tuple[Any, Any]:
     return columns, values
 
 
-@eqx.filter_jit
+@stored_jit
 def _filter(plan: Filtering, gp: GP, X: Array, observations: Array, dynamics: Dynamics) -> Filtered:
     likelihood, seen = gp.gaussian_likelihood(_PURPOSE), ~jnp.isnan(observations)
     z, log_jacobians = likelihood.transform(jnp.where(seen, observations, 1.0))

@@ -9,11 +9,10 @@ would. The direction is optax's, and a step must meet the weak Wolfe conditions:
 It stops when the last step gained little and the next promises less than the tolerance.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from jaxgp.aliases import Tree
@@ -21,7 +20,6 @@ from jaxgp.aliases import Tree
 LONGEST_STRIDE = 3.0  # longer ones in log parameters land on plateaus, where gradients vanish
 
 _MEMORY = 30  # steps; a long memory costs little beside one evaluation
-_DIRECTION = optax.scale_by_lbfgs(memory_size=_MEMORY)
 _SUFFICIENT_DECREASE, _SUFFICIENT_FLATTENING = 1e-4, 0.9  # the usual c₁ and c₂
 _MOST_TRIALS = 12  # for one step
 _EXTRAPOLATION = 4  # the most that one trial lengthens a step that was too short
@@ -61,7 +59,7 @@ class State(NamedTuple):
 
     point: Evaluation
     line: LineSearch
-    memory: optax.OptState
+    memory: tuple[Array, ...]
     promised: Array  # the gain that the quadratic model expects of the next step
     steps: Array  # -1 until the start has been evaluated
     running: Array
@@ -72,7 +70,7 @@ def start(theta: Array) -> State:
     infinity, zeros = jnp.full((), jnp.inf, theta.dtype), jnp.zeros_like(theta)
     point, count = Evaluation(theta, infinity, zeros), jnp.zeros((), jnp.int32)
     line = LineSearch(zeros, jnp.ones_like(infinity), infinity, count, point)
-    return State(point, line, _DIRECTION.init(theta), infinity, count - 1, jnp.array(True))
+    return State(point, line, tuple(_optax().init(theta)), infinity, count - 1, jnp.array(True))
 
 
 def trial(state: State) -> Array:
@@ -130,11 +128,11 @@ def _aimed(state: State, point: Evaluation, tolerance: Array, whitening: Whiteni
     """The state at a newly accepted point, with the direction of the next step."""
     first = state.steps < 0
     if whitening is None:
-        ascent, memory = _DIRECTION.update(point.gradient, state.memory, point.theta)
+        ascent, memory = _direction(point.gradient, state.memory, point.theta)
     else:
         gradient = _dot(point.gradient[None], whitening.matrix.T)
         place = _dot(point.theta[None], whitening.inverse)
-        ascent, memory = _DIRECTION.update(gradient, state.memory, place)
+        ascent, memory = _direction(gradient, state.memory, place)
         ascent = _dot(
             jnp.where(first & whitening.measured, gradient, ascent)[None], whitening.matrix
         )
@@ -147,6 +145,18 @@ def _aimed(state: State, point: Evaluation, tolerance: Array, whitening: Whiteni
     line = LineSearch(direction, length, unbounded, 0 * state.line.trials, point)
     running = (promised > 0) & ((promised >= tolerance) | (gained >= _LITTLE_GAIN * tolerance))
     return State(point, line, memory, promised, state.steps + 1, running)
+
+
+def _optax() -> Any:
+    import optax  # which a stored program does not need
+
+    return optax.scale_by_lbfgs(memory_size=_MEMORY)
+
+
+def _direction(gradient: Array, memory: tuple, theta: Array) -> tuple[Array, tuple]:
+    kind = type(jax.eval_shape(_optax().init, theta))
+    ascent, following = _optax().update(gradient, kind(*memory), theta)
+    return ascent, tuple(following)
 
 
 def _longest(direction: Array) -> Array:

@@ -2,10 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
-import optax
 from jax import Array
+
+from jaxgp.aliases import PyTree
+
+if TYPE_CHECKING:
+    import optax
 
 _RIDGE = 1e-8  # of each diagonal entry of the information
 _UNINFORMED_STEP = 10  # in longest steps; where there is no information, the ridge allows this
@@ -13,7 +18,7 @@ _MOST_HALVINGS = 12  # for one step
 
 
 @functools.cache  # so that fits share their compilation
-def fisher_scoring(longest_step: float = 1.0) -> optax.GradientTransformationExtraArgs:
+def fisher_scoring(longest_step: float = 1.0) -> "optax.GradientTransformationExtraArgs":
     """Step a parameter vector by -information⁻¹ gradient, backing off if the loss rises.
 
     `jg.fit(X, y, optimizer=jg.fisher_scoring())` needs nothing more. In a loop of your own,
@@ -34,18 +39,20 @@ def fisher_scoring(longest_step: float = 1.0) -> optax.GradientTransformationExt
         >>> round(float(theta[0] + step[0]), 1)
         0.0
     """
+    import optax
+
     search = optax.scale_by_backtracking_linesearch(
         _MOST_HALVINGS, decrease_factor=0.5, increase_factor=jnp.inf
     )
 
     def update(
         gradient: Array,
-        state: optax.OptState,
+        state: PyTree,
         theta: Array,
         *,
         information_fn: Callable[[Array], Array],
         **extras: object,
-    ) -> tuple[Array, optax.OptState]:
+    ) -> tuple[Array, PyTree]:
         information = information_fn(theta)
         # The ridge serves parameters that are redundant, or that the data no longer inform.
         ridge = _RIDGE * jnp.diag(information) + jnp.abs(gradient) / (

@@ -7,12 +7,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
-import numba
-
-# Numba counts the cores that the process may use, and honours NUMBA_NUM_THREADS.
-CORES: int = numba.config.NUMBA_NUM_THREADS
+# The cores that the process may use, unless Numba is told of fewer.
+_usable_cores = getattr(os, "process_cpu_count", os.cpu_count)
+CORES = int(os.environ.get("NUMBA_NUM_THREADS") or _usable_cores() or 1)
+_SMALL_FOR_BLAS = 1024  # rows; threads gain little here, and spin against each other on busy cores
 
 
 @functools.cache
@@ -32,13 +33,50 @@ def _start[Result](work: Callable[..., Result], *arguments: int) -> Callable[[],
         return functools.partial(work, *arguments)
 
 
+class _Loop:
+    """A Numba function that imports Numba only when it is called, or compiled into another."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.py_func = function
+        functools.update_wrapper(self, function)
+
+    @functools.cached_property
+    def dispatcher(self) -> Any:
+        import numba
+
+        jit = functools.partial(numba.njit, nogil=True, error_model="numpy")
+        try:
+            return jit(cache=True)(self.py_func)
+        except RuntimeError:  # there is no folder that Numba may write in
+            return jit()(self.py_func)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self.dispatcher._numba_type_
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.dispatcher(*arguments)
+
+    def __reduce__(self) -> str:
+        return self.py_func.__qualname__
+
+
 def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile with Numba on first use, cache on disk if possible, and run without the GIL."""
-    jit = functools.partial(numba.njit, nogil=True, error_model="numpy")
-    try:
-        return cast(Function, jit(cache=True)(function))
-    except RuntimeError:  # there is no folder that Numba may write in
-        return cast(Function, jit()(function))
+    return cast(Function, _Loop(function))
+
+
+def blas_threads_for(rows: int) -> AbstractContextManager[object]:
+    """A context with one BLAS thread, if matrices of this order are too small for more."""
+    return _blas().limit(limits=1) if rows <= _SMALL_FOR_BLAS else contextlib.nullcontext()
+
+
+@functools.cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  (whose BLAS JAX calls, and must be loaded to be found)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 def in_background(work: Callable[[], object]) -> None:

@@ -21,6 +21,7 @@ from jaxgp.linalg.chunks import map_rows
 from jaxgp.linalg.lapack import cholesky, cholesky_solve, solve_lower
 from jaxgp.linalg.normal import normal_log_density
 from jaxgp.linalg.semidefinite import matmul
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.varying import varying_like
 from jaxgp.means import Mean
 from jaxgp.runtime.buckets import bucket
@@ -176,7 +177,7 @@ class ExactConditioned(Conditioned):
     present: Array | None
     max_points: int = eqx.field(static=True)
 
-    @eqx.filter_jit
+    @stored_jit
     def marginals(self, X_new: Array, target: Target) -> tuple[Array, Array]:
         kernel, X, X_new = target.joint(self.prior.kernel, self.prior.X, X_new)
         kernel, features = embed(kernel, jnp.concatenate([X, X_new]))
@@ -192,12 +193,12 @@ class ExactConditioned(Conditioned):
         _check_size(len(X_new), self.max_points)
         return self._draws(key, X_new, count)
 
-    @eqx.filter_jit
+    @stored_jit
     def _draws(self, key: Array, X_new: Array, count: int) -> Array:
         mean, kernel = self.as_functions()
         return Gaussian.derived(mean.vector(X_new), kernel.matrix(X_new)).sample(key, count)
 
-    @eqx.filter_jit
+    @stored_jit
     def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
         kernel, X = self.prior.kernel, self.prior.X
 

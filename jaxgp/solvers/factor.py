@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.triangular import Graph, solve, spread, weighted_sum
 from jaxgp.runtime.forks import check_not_forked
 
@@ -101,6 +102,6 @@ class Factor(eqx.Module):
         return jnp.zeros_like(by_node).at[self.rows].set(by_node)
 
 
-@eqx.filter_jit
+@stored_jit
 def _on_columns(factor: Factor, operation: _Operation, vectors: Array) -> Array:
     return operation(factor, vectors.reshape(len(vectors), -1)).reshape(vectors.shape)

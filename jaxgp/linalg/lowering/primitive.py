@@ -83,6 +83,13 @@ def _lowered(
         return dict(lowerings).get(platform, defined)(*flat)
 
 
+def _rule(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
+    # An exported program may run where neither Python nor this package is.
+    exported = context.module_context.lowering_parameters.for_export
+    form = _defined if exported else functools.partial(_lowered, platform)
+    return mlir.lower_fun(form, multiple_results=True)(context, *operands, **params)
+
+
 def _jvp_of(
     defined: Function, moving: Mask, primals: Arrays, tangents: Arrays
 ) -> tuple[Arrays, Arrays]:
@@ -191,7 +198,6 @@ for _primitive, _batch in ((_call, _batch_call), (_tangent, _batch_tangent)):
     ad.primitive_jvps[_primitive] = functools.partial(_jvp, _primitive)
     batching.primitive_batchers[_primitive] = _batch
 for _platform in _PLATFORMS:
-    _rule = mlir.lower_fun(functools.partial(_lowered, _platform), multiple_results=True)
-    mlir.register_lowering(_call, _rule, platform=_platform)
+    mlir.register_lowering(_call, functools.partial(_rule, _platform), platform=_platform)
 ad.primitive_transposes[_tangent] = _transpose
 ad.primitive_transposes[_call] = _transpose_linear

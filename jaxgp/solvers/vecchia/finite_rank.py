@@ -20,6 +20,7 @@ from jaxgp.kernels.algebra import side_by_side, terms_of
 from jaxgp.kernels.base import Effect, Embedded
 from jaxgp.linalg.radial import Radial, Terms
 from jaxgp.linalg.rows import Rows
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.varying import varying_like
 from jaxgp.parameters import cast
 from jaxgp.runtime.buckets import bucket, by_rows
@@ -59,7 +60,7 @@ def _measured(place: int, term: Kernel, X: NDArray) -> FiniteTerm | None:
     return FiniteTerm(place, jax.tree.structure(term), tuple(levels), columns)
 
 
-@eqx.filter_jit
+@stored_jit
 def _effects(term: Kernel, X: Array) -> tuple[Effect, ...]:
     effects = term.effects(X) or ()
     return tuple(

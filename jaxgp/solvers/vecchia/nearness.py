@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from jaxgp.geometry.similarity import Similarity
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import embed, neighbor_space
 from jaxgp.kernels.outputs import has_outputs
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.parameters import cast, is_traced
 from jaxgp.runtime.buckets import bucket, by_rows, pad_rows
 from jaxgp.runtime.host import host_float64
@@ -86,13 +86,13 @@ def by_correlation(
     return Similarity(points, score)
 
 
-@eqx.filter_jit
+@stored_jit
 def _correlation_table(kernel: Kernel, X: Array, points: Array) -> _Table:
     kernel, features = embed(kernel, X)
     return _Table(kernel, features, jax.lax.rsqrt(kernel.diagonal(features)), points)
 
 
-@eqx.filter_jit
+@stored_jit
 def _log_correlations(table: _Table, first: Array, second: Array) -> Array:
     features, scales, points = table.features, table.scales, table.points
     covariances = jax.vmap(table.kernel)(features[first], features[second])

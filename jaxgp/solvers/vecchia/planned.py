@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.triangular import rows_of
 from jaxgp.parameters import is_traced
 from jaxgp.solvers.vecchia.prediction_sets import Reach, Sets, Training
@@ -44,13 +45,13 @@ class PlannedSets(eqx.Module):
             "Call plan(X_new) on this one, or pass the points themselves."
         )
 
-    @eqx.filter_jit
+    @stored_jit
     def _recognises(self, X: Array, training: Training) -> Array:
         moved = jnp.linalg.norm(_sites(self.sets.nearest, X) - self.sites)
         return (_checksum(training) == self.checksum) & (moved <= _LEEWAY * self.distance)
 
 
-@jax.jit
+@stored_jit
 def _remember(
     nearest: Array, X_new: Array, X: Array, training: Training
 ) -> tuple[Array, Array, Array]:

@@ -30,6 +30,7 @@ from jax.sharding import Mesh
 from jaxgp.geometry.metrics import Metric
 from jaxgp.kernels.base import neighbor_space
 from jaxgp.kernels.stationary import root
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.triangular import Graph, solve, spread, weighted_sum
 from jaxgp.parameters import is_traced
 from jaxgp.solvers.contract import Conditioned, Prior, cross_products
@@ -129,7 +130,7 @@ class SparseConditioned(Conditioned):
     def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
         return self._combinations(self._joint_sets(X_new), X_new, matrix)
 
-    @eqx.filter_jit
+    @stored_jit
     def at_sites(self) -> tuple[Array, Array] | None:
         if (own := self.own) is None:
             return None
@@ -169,7 +170,7 @@ class SparseConditioned(Conditioned):
             places = points, X
         return find_sets(metric, places, self._training(), reach, all_distant)
 
-    @eqx.filter_jit
+    @stored_jit
     def _places(self, X_new: Array) -> tuple[Array, Array]:
         X = jax.lax.stop_gradient(jnp.concatenate([self.prior.X, X_new]))
         return neighbor_space(self.prior.kernel, X), X
@@ -217,7 +218,7 @@ class SparseConditioned(Conditioned):
         scales = own * jax.lax.rsqrt(jnp.where(swept > 0, swept, 1.0))
         return Residuals(graph, weights, deviations, scales)
 
-    @eqx.filter_jit
+    @stored_jit
     def _marginals(self, sets: Sets, X_new: Array, target: Target) -> tuple[Array, Array]:
         kriged, means = self._krige(self._kriging(X_new, target), sets)
         variances = kriged.variances
@@ -229,7 +230,7 @@ class SparseConditioned(Conditioned):
         white = probes(sets.latent_probes, smoothed.pattern.graph.parents.shape[1], X_new.dtype)
         return means, variances + jnp.sum(kriged.of(smoothed.colour(white)) ** 2, axis=1)
 
-    @eqx.filter_jit
+    @stored_jit
     def _draws(self, sets: Sets, key: Array, X_new: Array, count: int) -> Array:
         kriging, (own_key, latent_key) = self._kriging(X_new, Target()), jax.random.split(key)
         kriged, means = self._krige(kriging, sets)
@@ -241,7 +242,7 @@ class SparseConditioned(Conditioned):
             draws += shared.means[:, :1] + shared.deviations(jax.random.fold_in(key, 2), count)
         return draws.T
 
-    @eqx.filter_jit
+    @stored_jit
     def _combinations(self, sets: Sets, X_new: Array, matrix: Array) -> tuple[Array, Array]:
         kriging = self._kriging(X_new, Target())
         kriged, means = self._krige(kriging, sets)

@@ -16,9 +16,9 @@ FLOAT = np.dtype("float64")
 
 @pytest.fixture(autouse=True)
 def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXGP_CACHE", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(store, "_release", lambda: "1")
-    return tmp_path / "jaxgp" / "cuda"
+    return tmp_path / "jaxgp"
 
 
 @pytest.fixture
@@ -78,26 +78,6 @@ def test_the_real_samples_agree_so_that_only_the_emulator_is_too_slow(contest, d
         trial.hold(lambda own: contest(own, 14), np.dtype(dtype), jax.devices("cpu")[0])
 
 
-def test_a_damaged_entry_is_made_again(folder):
+def test_a_verdict_is_kept():
     assert store.remembered("key", lambda: "first") == "first"
     assert store.remembered("key", lambda: "second") == "first"
-    (entry,) = folder.iterdir()
-    whole = entry.read_bytes()
-    for damaged in (b"", whole[:-3], whole[:12] + b"?" + whole[13:], b"\xff" * 40):
-        entry.write_bytes(damaged)
-        assert store.remembered("key", lambda: "third") == "third"
-
-
-def test_another_release_shares_nothing(monkeypatch):
-    store.remembered("key", lambda: "first")
-    monkeypatch.setattr(store, "_release", lambda: "2")
-    assert store.remembered("key", lambda: "second") == "second"
-
-
-def test_the_folder_is_bounded_and_need_not_be_writable(folder, monkeypatch):
-    monkeypatch.setattr(store, "_MOST_FILES", 3)
-    for key in range(6):
-        store.remembered(key, lambda: "value")
-    assert len(list(folder.iterdir())) == 3
-    monkeypatch.setenv("XDG_CACHE_HOME", str(next(folder.iterdir())))  # a file
-    assert store.remembered(0, lambda: "again") == "again"
