@@ -104,9 +104,9 @@ class Conditioning(Record):
             root, of_covariates = self._prediction_roots
             loadings = padded.rows(data.covariates @ of_covariates)
             coefficients = Coefficients(in_mean(self.model, solved), root, loadings)
-        X, y, offset = map(padded.rows, (data.X, data.y, data.whole_offset(self.coefficients)))
+        offset = data.whole_offset(self.coefficients)
         dtype = checked_dtype(self._plan_to_condition, data.X)
-        observations = Observations.from_host(X, y, offset, padded.present, dtype)
+        observations = Observations.padded(padded, self.model, data.X, data.y, offset, dtype)
         model, coefficients = cast((padded.model(self.model), coefficients), dtype)
         return posterior_of(self.inference_method, model, padded.plan, observations, coefficients)
 

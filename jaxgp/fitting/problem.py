@@ -134,13 +134,12 @@ class Problem(NamedTuple):
         model = with_traced_smoothness(model) if self.any_smoothness else model
         places = {leaf.path: leaf.place for leaf in leaves(model)}
         searched = tuple(places[leaf.path] for leaf in self.searched)
-        X, y = padded.rows(data.X), padded.rows(data.y)
-        offset = padded.rows(trend.basis @ trend.ordinary + data.known_term, 0)
+        offset = trend.basis @ trend.ordinary + data.known_term
         common: dict[str, Any] = {
             "rebuild": cast(dataclasses.replace(self.space, model=model, places=searched), float),
             "plan": padded.plan,
             "priors": {places[path]: prior for path, prior in self.goal.priors.items()},
-            "data": Observations.from_host(X, y, offset, padded.present),
+            "data": Observations.padded(padded, self.model, data.X, data.y, offset),
             "basis": jax.device_put(padded.rows(trend.basis, 0)),
             "count": jax.device_put(np.array(padded.real_rows)),
             "weight": cast(1.0, float),

@@ -18,6 +18,7 @@ from jaxgp.aliases import AnyArray, PyTree
 from jaxgp.model import GP
 from jaxgp.parameters import cast
 from jaxgp.solvers import Density, Prior
+from jaxgp.solvers.padding import Padded
 
 
 class Observations(NamedTuple):
@@ -27,6 +28,7 @@ class Observations(NamedTuple):
     y: Array  # (n,)
     offset: Array  # () or (n,), a known term of the latent function
     present: ArrayLike = True  # (n,), which rows are not padding
+    rough: Array | None = None  # (n,) the likelihood's `rough_latent`, where padding would skew it
 
     @classmethod
     def from_host(
@@ -35,6 +37,23 @@ class Observations(NamedTuple):
         """From NumPy arrays, with no compilation."""
         sites, response, known = cast((X, y, offset), dtype)
         return cls(sites, response, known, jax.device_put(present))
+
+    @classmethod
+    def padded(
+        cls,
+        padding: Padded,
+        gp: GP,
+        X: NDArray,
+        y: NDArray,
+        offset: NDArray,
+        dtype: DTypeLike = float,
+    ) -> "Observations":
+        """The same, from the real rows of a padded plan."""
+        sites, response, known = map(padding.rows, (X, y, offset))
+        data = cls.from_host(sites, response, known, padding.present, dtype)
+        likelihood = gp.likelihood
+        rough = None if likelihood.as_gaussian() else likelihood.rough_latent(y)
+        return data._replace(rough=None if rough is None else cast(padding.rows(rough), dtype))
 
     def total(self, by_row: AnyArray) -> Array:
         """The sum of (n,) terms over the real rows."""

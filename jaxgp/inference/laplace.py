@@ -149,6 +149,8 @@ class ModeSearch(NamedTuple):
 
     def first_guess(self) -> Array:
         """Where to start when no nearby mode is known."""
+        if self.data.rough is not None:
+            return self.data.rough
         rough = self.likelihood.rough_latent(self.data.y)
         return self.centre if rough is None else jnp.asarray(rough, self.data.X.dtype)
 

@@ -220,7 +220,8 @@ def _whitened(forecasts: Forecast) -> Array:
 
 
 def _total(forecasts: Forecast) -> Array:
-    return jnp.sum(normal_log_density(jax.lax.rsqrt(forecasts.precision), _whitened(forecasts)))
+    terms = normal_log_density(jax.lax.rsqrt(forecasts.precision), _whitened(forecasts))
+    return jnp.sum(jnp.where(forecasts.precision == 0, 0.0, terms))  # where nothing is observed
 
 
 def whiten(readout: tuple[int, ...], parallel: bool, steps: Steps) -> Array:

@@ -12,16 +12,19 @@ from jaxgp.aliases import AnyArray
 from jaxgp.kernels import Kernel
 from jaxgp.linalg.lapack import cholesky
 from jaxgp.linalg.semidefinite import matmul
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.varying import varying_like
 from jaxgp.parameters import is_traced
+from jaxgp.runtime.buckets import bucket
 from jaxgp.runtime.platforms import for_cpu
-from jaxgp.solvers.capabilities import PriorDraws, Residuals, Smoothing
+from jaxgp.solvers.capabilities import AbsentRows, PriorDraws, Residuals, Smoothing
 from jaxgp.solvers.contract import Conditioned, Plan, Prior, Solver, cross_products
 from jaxgp.solvers.kalman import filter as kalman
 from jaxgp.solvers.kalman.statespace import check_kernel, dynamics, readout
 from jaxgp.solvers.sites import Sites
 from jaxgp.solvers.target import Target
 
+_PADDING, _LARGEST_PADDED = 512, 2**19  # rows; an absent one costs as much as any
 _FILTER_MEMORY = 64  # steps; no matrix is factorised, but rounding builds up over about so many
 _STEPS_PER_BATCH = 2**20  # over all the paths drawn at once; it bounds the working memory
 
@@ -60,11 +63,12 @@ class Kalman(Solver):
         return "Kalman"
 
 
-class KalmanPlan(PriorDraws, Residuals, Smoothing):
+class KalmanPlan(PriorDraws, Residuals, Smoothing, AbsentRows):
     """The order of the times."""
 
     order: Array
     parallel: bool = eqx.field(static=True)
+    present: Array | None = None  # in a padded plan, which rows are real
 
     @property
     def factor_size(self) -> int:
@@ -100,8 +104,20 @@ class KalmanPlan(PriorDraws, Residuals, Smoothing):
         paths = _paths(key, kernel, X[order, 0], count, self.parallel)
         return jnp.zeros_like(paths).at[:, order].set(paths)
 
+    def round_size(self, lasting: bool = False) -> int | None:
+        rows = self.sites.shape[0]
+        return bucket(rows, _PADDING) if lasting or rows <= _LARGEST_PADDED else None
+
+    def extended(self, size: int) -> "KalmanPlan":
+        rows, order = self.sites.shape[0], np.asarray(self.order)
+        # Absent rows repeat the last row's time, and observe nothing.
+        order = np.insert(order, np.argmax(order) + 1, np.arange(rows, size))
+        order, present = jax.device_put((order, np.arange(size) < rows))
+        return KalmanPlan(Sites((size, 1)), order, self.parallel, present)
+
     def _noise(self, prior: Prior) -> Array:
-        return prior.floored(self.factor_size).noise
+        noise = prior.floored(self.factor_size).noise
+        return noise if self.present is None else jnp.where(self.present, noise, jnp.inf)
 
     def _sorted(self, X: Array) -> Array:
         """The planned order, unless the times have since moved past each other."""
@@ -152,13 +168,13 @@ class Smoother(Conditioned):
     values: Array
     parallel: bool = eqx.field(static=True)
 
-    @eqx.filter_jit
+    @stored_jit
     def marginals(self, X_new: Array, target: Target) -> tuple[Array, Array]:
         times, noise, values, places = self._merged(X_new)
         mean, variance = self._smooth(times, noise, values, target)
         return mean[places], variance[places]
 
-    @eqx.filter_jit
+    @stored_jit
     def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
         times, noise, values, places = self._merged(X_new)
         ones, steps = _steps(self.kernel, times, noise, values[:, 0])
@@ -179,7 +195,7 @@ class Smoother(Conditioned):
 
         return jax.vmap(one, 1, (1, None))(columns)
 
-    @eqx.filter_jit
+    @stored_jit
     def draws(self, key: Array, X_new: Array, count: int) -> Array:
         # A prior path, corrected by smoothing how the data differ from that path's own data.
         times, noise, values, places = self._merged(X_new)

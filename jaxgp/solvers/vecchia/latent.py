@@ -12,7 +12,7 @@ conditionals, and `smoothing` integrates f out.
 import dataclasses
 from typing import Any, Self
 
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,9 +23,12 @@ from jaxgp.kernels.base import embed
 from jaxgp.linalg import deflated
 from jaxgp.linalg.elimination import Pattern, meeting_places
 from jaxgp.linalg.sets import System
+from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.triangular import Graph, weighted_sum
 from jaxgp.parameters import namespace
-from jaxgp.solvers.capabilities import Residuals, Smoothing
+from jaxgp.runtime.buckets import bucket, pad_rows
+from jaxgp.runtime.platforms import for_cpu
+from jaxgp.solvers.capabilities import AbsentRows, Residuals, Smoothing
 from jaxgp.solvers.contract import Prior, cross_products, latent_jitter
 from jaxgp.solvers.sites import Sites
 from jaxgp.solvers.vecchia import smoothing
@@ -36,9 +39,11 @@ from jaxgp.solvers.vecchia.steadying import steadying_jitter
 
 LARGEST_FILLED = 500  # up to so many points, the posterior factor may fill in completely
 _LARGEST_PAIR_TABLE = 2**33  # bytes
+_PADDING, _LARGEST_PADDED = 512, 2**18  # rows; an absent one costs a likelihood's whole quadrature
+_ABSENT_VARIANCE = 1 / (4 * np.pi)  # as both latent and noise, it gives a zero a density of 1
 
 
-class LatentPlan(VecchiaPlan, Smoothing):
+class LatentPlan(VecchiaPlan, Smoothing, AbsentRows):
     """Each latent value conditions on some neighbours' latent values, and the others' data."""
 
     pattern: Pattern  # of the posterior factor
@@ -70,9 +75,41 @@ class LatentPlan(VecchiaPlan, Smoothing):
         field = self._field(prior, prior.X[:, :1], basis, jitter)[0]
         return dataclasses.replace(self, field=field._replace(noise=jitter))
 
+    def round_size(self, lasting: bool = False) -> int | None:
+        rows = self.sites.shape[0]
+        # A filled pattern's width is its size, and an accelerator needs the levels of its steps.
+        worth_it = rows > LARGEST_FILLED and (lasting or rows <= _LARGEST_PADDED) and for_cpu()
+        return bucket(rows, _PADDING) if worth_it else None
+
+    def extended(self, size: int) -> Self:
+        def padded(array: Any, filler: int = -1) -> Any:
+            return None if array is None else pad_rows(array, size, filler)
+
+        def in_turn(steps: Any) -> Any:
+            return padded(np.asarray(steps)[np.asarray(steps) >= 0][:, None])
+
+        (parents, steps), slots = self.pattern.graph, padded(self.pattern.slots)
+        changes: dict[str, Any] = {
+            "layout": self.layout.padded(size),
+            "sets": padded(self.sets),
+            "steps": in_turn(self.steps),
+            "pattern": Pattern(Graph(padded(parents), in_turn(steps)), slots, self.pattern.closed),
+            "latent": padded(self.latent, 0),
+            "picks": padded(self.picks, self.sets.shape[1] - 1),
+            "regions": padded(self.regions),
+        }
+        sites = Sites((size, self.sites.shape[1]))
+        return dataclasses.replace(self, sites=sites, **jax.device_put(changes))
+
+    @property
+    def _present(self) -> Array:
+        """By node. Absent ones come last, as they do in the order."""
+        return self.layout.order >= 0
+
     def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
         rows, (field, shift, y) = self.layout.rows, self._field(prior, residual[:, None])
         guess = guess[rows, None] + self._share(prior, field) * (y - guess[rows, None])
+        guess = jnp.where(self._present[:, None], guess, 0.0)
         mean = smoothing.posterior_mean(self.pattern, field, shift, y, guess)
         return self.without_jitter(prior, residual, mean, field)
 
@@ -136,10 +173,12 @@ class LatentPlan(VecchiaPlan, Smoothing):
         self, prior: Prior, columns: Array, basis: Array | None = None, jitter: Array | None = None
     ) -> tuple[smoothing.Field, Array, Array]:
         """By node: the field, what observed neighbours add to its means, and the data."""
-        y, sets = columns[self.layout.rows], self.sets
+        present, sets = self._present, self.sets
+        y = jnp.where(present[:, None], columns[self.layout.rows], 0.0)
         if self.field is not None:
             noise = prior.noise[self.layout.rows]
             noise = jnp.maximum(noise - self.field.noise, noise / 2)
+            noise = jnp.where(present, noise, _ABSENT_VARIANCE)
             return self.field._replace(noise=noise), jnp.zeros_like(y), y
         jitter, prior = self._jitter(prior) if jitter is None else jitter, self.in_nodes(prior)
         kernel, points = embed(prior.kernel, prior.X)
@@ -164,10 +203,13 @@ class LatentPlan(VecchiaPlan, Smoothing):
             weights = jnp.take_along_axis(
                 jnp.pad(weights, ((0, 0), (0, 1))), self.picks.astype(np.int32), axis=1
             )
-        return smoothing.Field(weights, deviations**2, noise), shift, y
+        variances, noise = (
+            jnp.where(present, own, _ABSENT_VARIANCE) for own in (deviations**2, noise)
+        )
+        return smoothing.Field(weights, variances, noise), shift, y
 
 
-@eqx.filter_jit
+@stored_jit
 def on_sets_of(plan: VecchiaPlan) -> LatentPlan:
     """Latent conditioning on another plan's sets. It needs nothing of the host."""
     (parents, steps), order = plan.graph(), plan.layout.order

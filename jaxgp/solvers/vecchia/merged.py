@@ -37,6 +37,7 @@ from jaxgp.solvers.replicates import Merged, Replicates
 from jaxgp.solvers.vecchia.merged_factor import MergedFactor
 
 _PADDING = 2**13  # rows; an absent one costs only a few sums
+_FINE_PADDING = 512  # or with pseudo-data, a likelihood's whole quadrature
 
 
 class MergedPlan(SumOverSets, Residuals, Smoothing, Subsample, AbsentRows, Divisible, Distributed):
@@ -163,7 +164,8 @@ class MergedPlan(SumOverSets, Residuals, Smoothing, Subsample, AbsentRows, Divis
         return function(X)
 
     def round_size(self, lasting: bool = False) -> int | None:
-        return self.inner.round_size(lasting) and bucket(self.sites.shape[0], _PADDING)
+        grain = _FINE_PADDING if self.inner.offers(Smoothing) else _PADDING
+        return self.inner.round_size(lasting) and bucket(self.sites.shape[0], grain)
 
     def extended(self, size: int) -> Self:
         inner = self.inner.extended(self.inner.round_size(lasting=True))

@@ -33,13 +33,14 @@ def steadying_jitter(
     slight = jnp.minimum(_OF_THE_NOISE * noise, _OF_THE_PRIOR * system.diagonal)
     if screens is True:
         return slight
-    edges = np.unique(np.geomspace(1, len(order) + 1, _SAMPLED).round().astype(int))
-    positions, shares = edges[:-1], (np.diff(edges) / len(order)).astype(noise.dtype)
-    sampled = sets[order[positions - 1]]
+    rows = jnp.sum(order >= 0).astype(noise.dtype)  # a padded order ends in -1
+    edges = jnp.round((rows + 1) ** np.linspace(0, 1, _SAMPLED, dtype=noise.dtype))
+    positions, shares = jnp.minimum(edges[:-1], rows), jnp.diff(edges) / rows
+    sampled = sets[order[positions.astype(np.int32) - 1]]
     variances = deflated.regress(system, system.values.shape[1], sampled)[1] ** 2
 
-    precision = jnp.mean(1 / noise)
-    signals = variances * precision * (len(order) / positions).astype(noise.dtype)
+    precision = jnp.sum(jnp.where(order >= 0, 1 / noise, 0.0)) / rows
+    signals = variances * precision * rows / positions
     freedom = jnp.sum(shares * signals / (1 + signals))
     wanted = _OF_THE_POSTERIOR * freedom ** (4 / 3) / precision
     needed = wanted * jnp.sum(shares * jnp.maximum(1 - variances / wanted, 0) ** 2)
