@@ -60,6 +60,30 @@ def _levels(sets: NDArray, targets: int, order: NDArray) -> NDArray:
 
 
 @compiled
+def depth_first(parents: NDArray) -> NDArray:
+    """The nodes, each as soon after its parents as can be. A sweep then stays in the cache."""
+    count, width = parents.shape
+    order, stack = np.empty(count, np.int32), np.empty(count, np.int32)
+    tried, done = np.zeros(count, np.int32), 0  # how many of each node's parents; past all, itself
+    for first in range(count):
+        stack[0] = first
+        depth = 1 if tried[first] <= width else 0
+        while depth > 0:
+            node = stack[depth - 1]
+            tried[node] += 1
+            if tried[node] > width:
+                order[done] = node
+                done += 1
+                depth -= 1
+                continue
+            parent = parents[node, tried[node] - 1]
+            if parent >= 0 and tried[parent] <= width:
+                stack[depth] = parent
+                depth += 1
+    return order
+
+
+@compiled
 def sparse_general_split(parents: NDArray, order: NDArray) -> NDArray:
     """Which parents to use through their latent values, so that elimination adds no fill.
 

@@ -147,8 +147,9 @@ class OneFunction(NamedTuple):
         """By smoothing the pseudo-data, and taking each row's own out again."""
         search, (prior, residual) = self.search, self.pseudo_data(beliefs)
         least = jnp.finfo(residual.dtype).eps * search.variance
-        mean = search.centre + search.plan.smooth(prior, residual, guess - search.centre)
-        spread = search.plan.left_out_variances(prior, search.data.present)
+        plan = search.plan.factorised(prior)
+        mean = search.centre + plan.smooth(prior, residual, guess - search.centre)
+        spread = plan.left_out_variances(prior, search.data.present)
         # An approximation can stray past the prior's variance, but not far.
         spread = jnp.clip(spread, least, 2 * (search.kernel.diagonal(search.data.X) + least))
         return mean - spread * (beliefs.shift - beliefs.precision * mean), spread

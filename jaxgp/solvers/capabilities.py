@@ -115,6 +115,10 @@ class Smoothing(PseudoData):
         """The plan for priors that differ from this one only in noise, with the rest done once."""
         return self
 
+    def factorised(self, prior: Prior) -> Self:
+        """The plan for this very prior, with any factor that its methods share found once."""
+        return self
+
     def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
         """The (n,) posterior means at the sites. An iterative solver only improves the guess."""
         return residual + prior.noise * jax.grad(self.log_density, 1)(prior, residual)

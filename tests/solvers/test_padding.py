@@ -3,9 +3,12 @@
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxgp as jg
 from jaxgp import kernels, likelihoods
+from jaxgp.geometry.graphs import depth_first
 from jaxgp.solvers.padding import Padded
 from tests.support import assert_close, field, flat, gp
 
@@ -48,3 +51,15 @@ def test_nearby_sizes_have_plans_of_one_shape(name):
     sites = np.random.default_rng(0).random((1000, 1 if name == "Kalman" else 2))
     first, second = (Padded.of(SOLVERS[name].plan(sites[:rows])).plan for rows in (600, 1000))
     assert jax.tree.map(np.shape, first) == jax.tree.map(np.shape, second)
+
+
+@given(st.integers(0, 2**32), st.integers(0, 6))
+def test_the_depth_first_order_has_every_node_once_and_after_its_parents(seed, width):
+    rng = np.random.default_rng(seed)
+    nodes = rng.permutation(30).astype(np.int32)
+    earlier = (rng.random((30, width)) * (1 + np.arange(30))[:, None]).astype(int) - 1
+    parents = np.where(earlier < 0, -1, nodes[earlier])[np.argsort(nodes)].astype(np.int32)
+    order = depth_first(parents)
+    assert sorted(order) == list(range(30))
+    places = np.append(np.argsort(order), -1)
+    assert np.all(places[parents] < places[:30, None])

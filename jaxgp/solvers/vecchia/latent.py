@@ -18,10 +18,10 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgp.geometry.graphs import pair_slots, schedule
+from jaxgp.geometry.graphs import depth_first, pair_slots, schedule
 from jaxgp.kernels.base import embed
 from jaxgp.linalg import deflated
-from jaxgp.linalg.elimination import Pattern, meeting_places
+from jaxgp.linalg.elimination import Pattern, Update, meeting_places
 from jaxgp.linalg.sets import System
 from jaxgp.linalg.stored import stored_jit
 from jaxgp.linalg.triangular import Graph, weighted_sum
@@ -39,7 +39,7 @@ from jaxgp.solvers.vecchia.steadying import steadying_jitter
 
 LARGEST_FILLED = 500  # up to so many points, the posterior factor may fill in completely
 _LARGEST_PAIR_TABLE = 2**33  # bytes
-_PADDING, _LARGEST_PADDED = 512, 2**18  # rows; an absent one costs a likelihood's whole quadrature
+_PADDING = 512  # rows; an absent one costs a likelihood's whole quadrature
 _ABSENT_VARIANCE = 1 / (4 * np.pi)  # as both latent and noise, it gives a zero a density of 1
 
 
@@ -51,6 +51,7 @@ class LatentPlan(VecchiaPlan, Smoothing, AbsentRows):
     picks: Array | None  # (n, w) each parent's place in the set; None if the two agree
     regions: Any = None  # for MRA, the node whose chain a new point nearby inherits
     field: smoothing.Field | None = None  # in a prepared plan; its noise is the jitter
+    update: Update | None = None  # in a factorised one
 
     @classmethod
     def of(
@@ -75,25 +76,27 @@ class LatentPlan(VecchiaPlan, Smoothing, AbsentRows):
         field = self._field(prior, prior.X[:, :1], basis, jitter)[0]
         return dataclasses.replace(self, field=field._replace(noise=jitter))
 
+    def factorised(self, prior: Prior) -> Self:
+        field = self._field(prior, prior.X[:, :1])[0]
+        return dataclasses.replace(self, update=smoothing.Smoothed.of(self.pattern, field).update)
+
     def round_size(self, lasting: bool = False) -> int | None:
         rows = self.sites.shape[0]
         # A filled pattern's width is its size, and an accelerator needs the levels of its steps.
-        worth_it = rows > LARGEST_FILLED and (lasting or rows <= _LARGEST_PADDED) and for_cpu()
-        return bucket(rows, _PADDING) if worth_it else None
+        return bucket(rows, _PADDING) if rows > LARGEST_FILLED and for_cpu() else None
 
     def extended(self, size: int) -> Self:
         def padded(array: Any, filler: int = -1) -> Any:
             return None if array is None else pad_rows(array, size, filler)
 
-        def in_turn(steps: Any) -> Any:
-            return padded(np.asarray(steps)[np.asarray(steps) >= 0][:, None])
-
-        (parents, steps), slots = self.pattern.graph, padded(self.pattern.slots)
+        # One node in each step has one shape, and this order serves the latent parents too.
+        steps = padded(depth_first(np.ascontiguousarray(np.asarray(self.sets)[:, :-1]))[:, None])
+        parents, slots = self.pattern.graph.parents, padded(self.pattern.slots)
         changes: dict[str, Any] = {
             "layout": self.layout.padded(size),
             "sets": padded(self.sets),
-            "steps": in_turn(self.steps),
-            "pattern": Pattern(Graph(padded(parents), in_turn(steps)), slots, self.pattern.closed),
+            "steps": steps,
+            "pattern": Pattern(Graph(padded(parents), steps), slots, self.pattern.closed),
             "latent": padded(self.latent, 0),
             "picks": padded(self.picks, self.sets.shape[1] - 1),
             "regions": padded(self.regions),
@@ -110,7 +113,7 @@ class LatentPlan(VecchiaPlan, Smoothing, AbsentRows):
         rows, (field, shift, y) = self.layout.rows, self._field(prior, residual[:, None])
         guess = guess[rows, None] + self._share(prior, field) * (y - guess[rows, None])
         guess = jnp.where(self._present[:, None], guess, 0.0)
-        mean = smoothing.posterior_mean(self.pattern, field, shift, y, guess)
+        mean = smoothing.posterior_mean(self.pattern, field, shift, y, guess, self.update)
         return self.without_jitter(prior, residual, mean, field)
 
     def without_jitter(
@@ -135,7 +138,9 @@ class LatentPlan(VecchiaPlan, Smoothing, AbsentRows):
         return form.leave_one_out(self, prior, residual)
 
     def log_density(self, prior: Prior, residual: Array) -> Array:
-        return smoothing.log_density(self.pattern, *self._field(prior, residual[:, None]))
+        return smoothing.log_density(
+            self.pattern, *self._field(prior, residual[:, None]), self.update
+        )
 
     def gram(self, prior: Prior, columns: Array) -> Array:
         field, *data = self._field(prior, columns)

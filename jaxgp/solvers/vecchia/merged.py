@@ -138,6 +138,9 @@ class MergedPlan(SumOverSets, Residuals, Smoothing, Subsample, AbsentRows, Divis
     def prepared(self, prior: Prior) -> Self:
         return self._around(self.inner.prepared(self._merged(prior).prior))
 
+    def factorised(self, prior: Prior) -> Self:
+        return self._around(self.inner.factorised(self._merged(prior).prior))
+
     def smooth(self, prior: Prior, residual: Array, guess: Array) -> Array:
         merged = self._merged(prior)
         means = merged.means(residual[:, None])[:, 0]

@@ -60,11 +60,10 @@ class Smoothed(NamedTuple):
     update: Update
 
     @classmethod
-    def of(cls, pattern: Pattern, field: Field) -> "Smoothed":
-        """Factorise the posterior precision."""
-        return cls(
-            pattern, field, eliminate(pattern, field.weights, field.variances, 1 / field.noise)
-        )
+    def of(cls, pattern: Pattern, field: Field, update: Update | None = None) -> "Smoothed":
+        """Factorise the posterior precision, unless that has been done."""
+        update = update or eliminate(pattern, field.weights, field.variances, 1 / field.noise)
+        return cls(pattern, field, update)
 
     @property
     def weights(self) -> Array:
@@ -169,19 +168,19 @@ class Smoothed(NamedTuple):
 
 
 @jax.custom_jvp
-def log_density(pattern: Pattern, field: Field, shift: Array, y: Array) -> Array:
-    """Log p(y), for a shift and data of shape (n, 1)."""
-    smoothed = Smoothed.of(pattern, field)
+def log_density(
+    pattern: Pattern, field: Field, shift: Array, y: Array, update: Update | None
+) -> Array:
+    """Log p(y), for a shift and data of shape (n, 1), and the field's update if it is at hand."""
+    smoothed = Smoothed.of(pattern, field, update)
     return smoothed.log_density(smoothed.least_squares(smoothed.right_side(shift, y)).residuals)
 
 
 @log_density.defjvp
-def _derivative_from_moments(
-    primals: tuple[Pattern, Field, Array, Array], tangents: tuple[Pattern, Field, Array, Array]
-) -> tuple[Array, Array]:
+def _derivative_from_moments(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The gradient is the posterior expectation of the complete-data gradient.
-    (pattern, field, shift, y), (_, change, shift_dot, y_dot) = primals, tangents
-    smoothed, parents = Smoothed.of(pattern, field), pattern.graph.parents
+    (pattern, field, shift, y, known), (_, change, shift_dot, y_dot, _) = primals, tangents
+    smoothed, parents = Smoothed.of(pattern, field, known), pattern.graph.parents
     mean, residuals = smoothed.least_squares(smoothed.right_side(shift, y))
     update = smoothed.update
     marginal, spreads = selected_inverse(
@@ -203,21 +202,23 @@ def _derivative_from_moments(
 
 @jax.custom_jvp
 def posterior_mean(
-    pattern: Pattern, field: Field, shift: Array, y: Array, guess: Array | None
+    pattern: Pattern,
+    field: Field,
+    shift: Array,
+    y: Array,
+    guess: Array | None,
+    update: Update | None,
 ) -> Array:
     """The (n, c) mean of the field given the data, from a guess as in `Smoothed.least_squares`."""
-    smoothed = Smoothed.of(pattern, field)
+    smoothed = Smoothed.of(pattern, field, update)
     return smoothed.least_squares(smoothed.right_side(shift, y), guess).mean
 
 
 @posterior_mean.defjvp
-def _derivative_by_smoothing(
-    primals: tuple[Pattern, Field, Array, Array, Array],
-    tangents: tuple[Pattern, Field, Array, Array, Array],
-) -> tuple[Array, Array]:
+def _derivative_by_smoothing(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # Any change to the field moves the mean as some change to the shift and the data would.
-    (pattern, field, shift, y, guess), (_, change, shift_dot, y_dot, _) = primals, tangents
-    smoothed, parents = Smoothed.of(pattern, field), pattern.graph.parents
+    (pattern, field, shift, y, guess, known), (_, change, shift_dot, y_dot, *_) = primals, tangents
+    smoothed, parents = Smoothed.of(pattern, field, known), pattern.graph.parents
     mean, residuals = smoothed.least_squares(smoothed.right_side(shift, y), guess)
     scores = smoothed.scores(residuals)
     shift_dot += (
@@ -230,7 +231,7 @@ def _derivative_by_smoothing(
 
 def solution(pattern: Pattern, field: Field, shift: Array, y: Array) -> Solution:
     """The posterior means for (n, c) data, and their residuals, with quick derivatives."""
-    mean = posterior_mean(pattern, field, shift, y, None)
+    mean = posterior_mean(pattern, field, shift, y, None, None)
     expected = shift + weighted_sum(pattern.graph.parents, field.weights, mean)
     scales = jax.lax.rsqrt(jnp.concatenate([field.variances, field.noise]))[:, None]
     return Solution(mean, jnp.concatenate([expected - mean, y - mean]) * scales)
