@@ -15,6 +15,7 @@ _WIDEST_STEP = 0.1  # beyond it, a difference is no longer a derivative
 _FLAT = 1e-4  # the least curvature believed: a standard error of 100 on the optimiser's scale
 _UNDETERMINED = 10.0  # such a standard error on a log scale says nothing of the value
 _NEGLIGIBLE_ROUNDING = 1e-6  # in the loss; more than this spoils the narrow differences
+_CLEAR = 0.02  # of the least curvature; so little asymmetry leaves standard errors within about 1%
 _VISIBLE = 3.0  # how many rounding errors a gain must be, to be told from one
 _MOST_HIDDEN = 1.0  # with more rounding than this, the loss cannot place the estimates at all
 
@@ -70,14 +71,15 @@ class Curvature(NamedTuple):
         errors = (losses - point.loss - step * (slopes + np.diag(gradients)) / 2)[finite]
         rounding = float(np.sqrt(np.sum(errors**2) / max(len(errors), 1)))
         changes = (gradients - slopes) / step
-        if rounding > _NEGLIGIBLE_ROUNDING:
+        blurred = rounding > _NEGLIGIBLE_ROUNDING and not _is_clear(changes)
+        if blurred:
             step = min(rounding ** (1 / 3), _WIDEST_STEP)
             changes = (nudged(step)[1] - nudged(-step)[1]) / (2 * step)
         hessian = np.zeros((size, size))
         hessian[np.ix_(axes, axes)] = np.where(np.isfinite(changes), changes, 0.0)
         values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
         complete, resolution = bool(np.isfinite(changes).all()), _FLAT
-        if rounding > _NEGLIGIBLE_ROUNDING:  # a true Hessian is symmetric, so the rest is error
+        if blurred:  # a true Hessian is symmetric, so the rest is error
             resolution = max(_FLAT, rounding / step, np.linalg.norm(hessian - hessian.T, 2) / 2)
         return cls(point.theta, values, vectors, complete, rounding, resolution)
 
@@ -136,3 +138,11 @@ class Curvature(NamedTuple):
         slopes = directions @ point.gradient
         steps = (-slopes[:, None] * directions).clip(-1, 1)
         return [point.theta + step for step in steps[slopes**2 / 2 > self.tolerance]]
+
+
+def _is_clear(changes: NDArray) -> bool:
+    """Whether differences of gradients are a Hessian, to judge by how symmetric they are."""
+    if len(changes) < 3 or not np.isfinite(changes).all():  # too few pairs could agree by chance
+        return False
+    least = np.linalg.eigvalsh(changes + changes.T)[0]
+    return bool(np.linalg.norm(changes - changes.T, 2) < _CLEAR * least)

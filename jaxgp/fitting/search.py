@@ -48,6 +48,8 @@ class Search:
     objective: Objective
     sample: Objective | None
     measured: Curvature | None = None  # the last on the sample
+    whitening: NDArray | None = None  # a pilot's guess of the estimates' errors
+    nearby: Point | None = None  # a rough optimum, whose state starts any iteration
 
     def __init__(
         self,
@@ -107,7 +109,7 @@ class Search:
     ) -> Candidate:
         """Get near the optimum below a start, unless it is known or will not beat some loss."""
         point, losses, path = start, [start.loss], []
-        steps = descend(self.rough, self.plateaus, start, self._rough_gain)
+        steps = descend(self.rough, self.plateaus, start, self._rough_gain, self.whitening)
         for point in itertools.islice(steps, self.effort.max_steps):
             losses.append(point.loss)
             path.append(point._replace(details=start.details))
@@ -141,6 +143,11 @@ class Search:
             self.measured = Curvature.at(self.rough, point, self.plateaus.settled(point.theta))
         return self.measured
 
+    def errors_near(self, candidate: Candidate) -> NDArray:
+        """W such that W Wᵀ is the covariance of the estimates, at a rough optimum."""
+        point = self.objective.evaluate(candidate.point.theta, candidate.point)
+        return Curvature.at(self.objective, point, self.plateaus.settled(point.theta)).whitening
+
     def with_neighbors_for(self, candidate: Candidate) -> Candidate:
         """Choose neighbours to suit a rough optimum, and move it to suit them."""
         for _ in range(_MOST_REPLANS):
@@ -152,7 +159,8 @@ class Search:
 
     def finish(self, candidate: Candidate, trusted: Sequence[NDArray] = ()) -> "Found":
         """From a rough optimum to the estimates. `trusted` starts may beat what a sample found."""
-        theta, trace, whitening = candidate.point.theta, candidate.trace[:-1], None
+        theta, trace, whitening = candidate.point.theta, candidate.trace[:-1], self.whitening
+        self.nearby = candidate.point
         if self.effort.optimizer is not None:  # it is shown the way, and goes there itself
             theta, trace = candidate.start, []
         elif self.sample is not None:
@@ -208,7 +216,8 @@ class Search:
     def _minimized(
         self, thetas: list[NDArray], trace: list[float], whitening: NDArray | None
     ) -> Outcome:
-        points = starts.usable(self.objective, thetas)
+        points = starts.usable(self.objective, thetas, self.nearby)
+        self.nearby = None
         if not points:
             raise ValueError(f"The log-likelihood is not finite: {self.problem.inference.failure}.")
         effort = self.effort._replace(max_steps=self.effort.max_steps - len(trace))

@@ -67,11 +67,11 @@ def ladders(problem: Problem) -> list[Ladder]:
     return [Ladder([theta(reach, share) for reach in reaches], scaling) for share in shares]
 
 
-def usable(objective: Objective, thetas: list[NDArray]) -> list[Point]:
+def usable(objective: Objective, thetas: list[NDArray], near: Point | None = None) -> list[Point]:
     """The distinct starts at which the loss is finite, best first."""
     points: list[Point] = []
     for theta in {theta.tobytes(): theta for theta in thetas}.values():
-        point = objective.evaluate(theta, points[-1] if points else None)
+        point = objective.evaluate(theta, points[-1] if points else near)
         points += [point] if np.isfinite(point.loss) else []
     return sorted(points, key=lambda point: point.loss)
 

@@ -46,8 +46,10 @@ def onwards(coefficients: NDArray, planned: Kernel | None = None) -> Stages:
 
 def explored(problem: Problem, monitor: Monitor, given: bool) -> tuple[Search, Candidate]:
     """The best rough optimum from every start, and its search, planned to suit it."""
-    if pilot := _pilot(problem, monitor, given):
+    if piloted := _pilot(problem, monitor, given):
+        pilot, whitening = piloted
         search = Search(problem, monitor, pilot.model.kernel)
+        search.whitening = whitening
         return search, search.explore([problem.theta(pilot.model, pilot.coefficients)], [])
     search = Search(problem, monitor, problem.scaled(_PLANNED_REACH).kernel)
     own = [problem.theta(problem.model)] if given else []
@@ -57,8 +59,11 @@ def explored(problem: Problem, monitor: Monitor, given: bool) -> tuple[Search, C
     return search, search.with_neighbors_for(candidate)
 
 
-def _pilot(problem: Problem, monitor: Monitor, given: bool) -> Record | None:
-    """A rough fit to a few of the rows, where trying every start on all would be dear."""
+def _pilot(problem: Problem, monitor: Monitor, given: bool) -> tuple[Record, NDArray | None] | None:
+    """A rough fit to a few of the rows, where trying every start on all would be dear.
+
+    Where each evaluation iterates, it also guesses the whole fit's errors, which spares some.
+    """
     data, model, (rows, inputs) = problem.data, problem.model, problem.data.X.shape
     # In many inputs, finding neighbours is slow until the few that matter are known.
     dear = inputs > FEW_INPUTS or not problem.inference.closed_form
@@ -75,7 +80,10 @@ def _pilot(problem: Problem, monitor: Monitor, given: bool) -> Record | None:
     few = few._replace(any_smoothness=problem.any_smoothness)
     search, candidate = explored(few, monitor.of_steps_only(), given)
     outcome = Outcome(candidate.point, None, Status.MAX_STEPS, [])
-    return record_of(few, outcome, search.planned)
+    whitening = None
+    if not problem.inference.closed_form:
+        whitening = search.errors_near(candidate) * np.sqrt(chosen.mean())
+    return record_of(few, outcome, search.planned), whitening
 
 
 def _scattered_and_in_patches(X: NDArray, in_patches: int) -> NDArray:
