@@ -8,6 +8,7 @@ import platform
 from importlib.metadata import distributions
 
 SUITES = [
+    "fits",
     "core",
     "toolbox",
     "family",
@@ -28,7 +29,7 @@ SUITES = [
 ]
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-parser.add_argument("suite", nargs="?", default="core", choices=SUITES)
+parser.add_argument("suite", nargs="?", default="fits", choices=SUITES)
 parser.add_argument("parts", nargs="*", help="run only these parts of a suite that has several")
 parser.add_argument("--points", type=int, help="instead of the suite's usual number")
 parser.add_argument("--data", help="the folder of real data sets, for `analyses` and `workflow`")

@@ -70,9 +70,10 @@ def beside_gpboost(family: str, points: int, alone: bool) -> None:
     """Print the times of whole fits, and the scores."""
     X, y = simulate(family, points + HELD_OUT)
     arrays = {"X": X[:points], "y": y[:points], "X_new": X[points:], "y_new": y[points:]}
-    libraries = ["jaxgp", "gpboost"][: 2 - alone]
-    results = harness.whole_jobs(family, libraries, "bench.families", **arrays)
-    harness.row(f"Whole fit, {points:,} {family} points", results[0]["fit"], results[-1]["fit"], 3)
+    libraries = ["jaxgp", "jaxgp", "gpboost"][: 3 - alone]
+    first, *results = harness.whole_jobs(family, libraries, "bench.families", **arrays)
+    ours = harness.Timing(first["fit"], results[0]["fit"], None)
+    harness.row(f"Whole fit, {points:,} {family} points", ours, results[-1]["fit"], 3)
     harness.compare("  held-out log score", "log_score", results)
 
 

@@ -72,12 +72,16 @@ def in_fresh_process(module: str, *arguments: Any, **environment: str) -> dict[s
 def whole_jobs(
     job: str, libraries: Iterable[str], module: str = "bench.whole_fit", /, **arrays: NDArray
 ) -> list[dict[str, Any]]:
-    """Run a module's job once for each library, each in a fresh process."""
+    """Run a module's job once for each library, each in a fresh process.
+
+    No program is stored at first, so a library that is named twice is timed without them and with.
+    """
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := os.path.join(folder, "data.npz"), **arrays)
-        cold = {"NUMBA_CACHE_DIR": folder}
+        own = {"XDG_CACHE_HOME": folder}
+        cold = own | {"NUMBA_CACHE_DIR": folder}
         return [
-            in_fresh_process(module, name, job, path, **cold if name == "cold" else {})
+            in_fresh_process(module, name, job, path, **cold if name == "cold" else own)
             for name in libraries
         ]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.harness import NEIGHBORS, gpboost_model, peak_gibibytes, report, since_launch
+from bench.harness import NEIGHBORS, TUNED, gpboost_model, peak_gibibytes, report, since_launch
 
 library, job, path = sys.argv[1:]
 data = dict(np.load(path))
@@ -68,7 +68,10 @@ def with_gpboost() -> Any:
         "observers": {"likelihood": "poisson", "num_neighbors": 20, "group_data": X[:, -1]},
         "table": {"cov_function": "matern_ard", "gp_approx": "vif", "num_ind_points": 200},
     }
-    model = gpboost_model(coordinates(X), **options.get(job, {}))
+    tuned = library == "tuned"  # for simulated fields, whose mean is known to be zero
+    model = gpboost_model(
+        coordinates(X), **options.get(job, {}) | ({"num_neighbors": 20} if tuned else {})
+    )
     offset = np.log(data["exposure"]) if "exposure" in data else None
     if job == "table":  # it cannot be stopped, so one step shows how many the limit allows
         began = time.perf_counter()
@@ -76,6 +79,8 @@ def with_gpboost() -> Any:
         if (steps := int(TIME_LIMIT / (time.perf_counter() - began) * 2) - 2) > 0:
             start = np.ravel(model.get_cov_pars(format_pandas=False))
             model.fit(y, params={"maxit": steps, "init_cov_pars": start})
+    elif tuned:
+        model.fit(y, params=TUNED)
     else:
         model.fit(y, X=design(X, "Z"), offset=offset)
 
@@ -84,7 +89,7 @@ def with_gpboost() -> Any:
         result = model.predict(
             gp_coords_pred=coordinates(X_new),
             group_data_pred=X_new[:, -1] if job == "observers" else None,
-            X_pred=None if job == "table" else design(X_new, "Z_new"),
+            X_pred=None if job == "table" or tuned else design(X_new, "Z_new"),
             predict_var=job not in ("bernoulli", "poisson", "observers"),
             predict_response=NOISY_TRUTH,
             **offsets,
@@ -93,7 +98,7 @@ def with_gpboost() -> Any:
 
     def describe() -> str:
         value = -model.get_current_neg_log_likelihood()
-        coefficients = "" if job == "table" else model.get_coef()
+        coefficients = "" if job == "table" or tuned else model.get_coef()
         return f"{model.get_cov_pars()}\n{coefficients}\nLog-likelihood {value:.3f}"
 
     return describe, predict
@@ -141,7 +146,45 @@ def with_gpytorch() -> Any:
     return lambda: "512 inducing points", predict
 
 
-describe, predict = {"gpboost": with_gpboost, "gpytorch": with_gpytorch}.get(library, with_jaxgp)()
+def with_sklearn() -> Any:
+    """The same by an exact GP, from one start."""
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+    kernel = 1.0 * kernels.Matern(np.full(X.shape[1], 0.1)) + kernels.WhiteKernel(0.1)
+    model = GaussianProcessRegressor(kernel).fit(X, y)
+
+    def predict() -> Any:
+        mean, std = model.predict(X_new, return_std=True)
+        return mean, std**2 - model.kernel_.k2.noise_level
+
+    return lambda: str(model.kernel_), predict
+
+
+def with_gpgp() -> Any:
+    """The same in R, with 20 neighbours. It predicts as it ends, and gives no variances."""
+    import subprocess
+
+    script = """
+    rows <- matrix(scan(file("stdin"), quiet = TRUE), ncol = 3, byrow = TRUE)
+    old <- !is.na(rows[, 3])
+    fit <- GpGp::fit_model(rows[old, 3], rows[old, 1:2], covfun_name = "matern15_isotropic",
+                           m_seq = c(10, 20), convtol = 1e-3, silent = TRUE)
+    cat("fitted\\n")
+    cat(GpGp::predictions(fit, rows[!old, 1:2], matrix(1, sum(!old)), m = 40))
+    """
+    rows = np.vstack([np.c_[X, y], np.c_[X_new, np.full(len(X_new), np.nan)]])
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen(["Rscript", "-e", script], text=True, **pipes)
+    process.stdin.write(" ".join(map(repr, rows.ravel().tolist())).replace("nan", "NA"))
+    process.stdin.close()
+    while (line := process.stdout.readline()) and not line.startswith("fitted"):
+        pass
+    return str, lambda: (mean := np.array(process.stdout.read().split(), float), np.nan * mean)
+
+
+PEERS = {"gpboost": with_gpboost, "tuned": with_gpboost, "gpytorch": with_gpytorch}
+PEERS |= {"sklearn": with_sklearn, "gpgp": with_gpgp}
+describe, predict = PEERS.get(library, with_jaxgp)()
 fitted, memory, began = since_launch(), peak_gibibytes(), time.perf_counter()
 mean, variance = predict()
 seconds, final_memory = time.perf_counter() - began, peak_gibibytes()
