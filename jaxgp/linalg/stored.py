@@ -82,7 +82,7 @@ def _described(leaf: Any) -> tuple | None:
     on_device = isinstance(leaf, jax.Array)
     if is_traced(leaf) or (on_device and isinstance(leaf.sharding, jax.NamedSharding)):
         return None
-    weak, committed = (leaf.weak_type, leaf.committed) if on_device else (False, False)
+    weak, committed = (jax.typeof(leaf).weak_type, leaf.committed) if on_device else (False, False)
     return _Shape(leaf.shape, str(leaf.dtype), weak, committed)
 
 

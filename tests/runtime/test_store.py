@@ -87,6 +87,16 @@ def test_structure_and_precision_tell_programs_apart_and_own_code_is_never_kept(
     assert set(folder.iterdir()) == kept
 
 
+def test_a_key_is_an_argument_like_any_other(monkeypatch):
+    def draw():
+        stored._program.cache_clear()
+        return jg.sample_prior(jax.random.key(0), gp(), jg.Exact().plan(X), X)
+
+    made, found = draw(), draw()
+    monkeypatch.setenv("JAXGP_CACHE", "0")
+    assert_close([made, found], [draw()] * 2)
+
+
 def test_a_program_that_will_not_load_is_compiled_again(monkeypatch):
     monkeypatch.setattr(store, "read", lambda key: b"no program")
     assert_close(jg.kernels.Matern(1.0, 0.3).matrix(X), matern32(X, X))
