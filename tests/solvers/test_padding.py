@@ -44,6 +44,9 @@ def test_a_padded_fit_equals_the_pure_functions(name, inference):
     ours, expected = fit.predict(new), posterior.predict(new)
     assert_close([ours.mean, ours.variance], [expected.mean, expected.variance], 1e-5)
     assert_close(*(own.combination(new, np.ones(9)).std for own in (fit, posterior)), 1e-5)
+    draws = np.asarray(fit.sample(jax.random.key(0), new, 1000))
+    assert np.abs((draws.mean(axis=0) - expected.mean) / expected.std).max() < 0.15
+    assert_close(draws.std(axis=0) / expected.std, np.ones(9), 0.1)
 
 
 @pytest.mark.parametrize("name", ["Kalman", "latent"])

@@ -39,7 +39,8 @@ def problem(name, rows):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["blocks", "binary", "Kalman"])
 def test_a_whole_fit_with_its_predictions_and_draws(name):
-    model, solver, X, y = problem(name, 520 if name == "binary" else 150)
+    # A CPU pads other sizes, and its draws then take other random numbers.
+    model, solver, X, y = problem(name, 512 if name == "binary" else 150)
 
     def job():
         fit, new = jg.fit(X, y, model=model, solver=solver), X[:40] + 0.01
