@@ -54,7 +54,7 @@ class Conditioning(Record):
         if not (self.predictor or self.solver).scales and len(rows.points) > _MOST_DRAWN_DENSELY:
             # Neighbours give the correlations, about the exact means and variances.
             sparse = approximate_solver(self.model, self.data.X.shape[1])
-            source = dataclasses.replace(self, solver=sparse, predictor=None)
+            source = dataclasses.replace(self, solver=sparse, predictor=None, log_likelihood=np.nan)
             own = source._at(rows, "predict")
             centre, scale = own.mean, prediction.std / np.maximum(own.std, np.finfo(float).tiny)
 

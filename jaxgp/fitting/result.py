@@ -18,11 +18,11 @@ from jaxgp.fitting.effects import Columns, Effects, input_number, probes
 from jaxgp.fitting.mapped import Mapped, class_axis
 from jaxgp.fitting.monitor import Monitor
 from jaxgp.fitting.new_rows import NewRows
-from jaxgp.fitting.options import Effort
+from jaxgp.fitting.options import Effort, Goal
 from jaxgp.fitting.problem import Problem
 from jaxgp.fitting.record import Record
 from jaxgp.fitting.search import Found
-from jaxgp.fitting.self_check import self_checked
+from jaxgp.fitting.self_check import kept_predictor, self_checked
 from jaxgp.fitting.slopes import Slope
 from jaxgp.fitting.storage import archive
 from jaxgp.fitting.totals import Regions, Totals, totals
@@ -215,13 +215,8 @@ class Fit(Conditioning):
             **effort: `optimizer`, `batch_size`, `max_steps`, `progress`, `checkpoint` or `mesh`.
         """
         goal = self.goal._replace(priors=self.goal.priors | dict(priors or {}))
-        with host_float64():
-            problem = Problem.of(
-                self.data, self.model, solver or self.solver, goal, Effort(**effort)
-            )
-            stages = strategy.onwards(self.coefficients, self.planned)
-            checks = solver is None and self.excess_error is not None
-            return run(problem, stages, self_checked if checks else Found.record)
+        stages = strategy.onwards(self.coefficients, self.planned)
+        return self._searched(stages, solver, goal, Effort(**effort))
 
     def update(
         self,
@@ -249,7 +244,8 @@ class Fit(Conditioning):
         """
         with host_float64():
             data, model = growth.with_rows(self.data, self.model, X_new, y_new, **by_row)
-        added, predictor = len(data.y) - len(self.data.y), None if solver else self.predictor
+        added = len(data.y) - len(self.data.y)
+        predictor = None if solver else kept_predictor(self, len(data.y))
         if solver is None and not self.solver.takes_subsets():
             raise ValueError("This fit's solver lists its rows, so give a solver= for them all.")
         changes: dict[str, Any] = {"data": data, "model": model, "solver": solver or self.solver}
@@ -257,7 +253,7 @@ class Fit(Conditioning):
         fit = dataclasses.replace(self, log_likelihood=np.nan, **changes)
         del vars(fit)["log_likelihood"]  # it needs a whole plan, so it waits to be asked for
         if refit:
-            return fit._refitted(checks=solver is None and self.excess_error is not None)
+            return fit._searched(fit._stages_of_a_refit(), solver, fit.goal, Effort())
         if solver is None:
             fit._append_to_plan_of(self)
         return fit
@@ -268,13 +264,19 @@ class Fit(Conditioning):
         with host_float64():
             return growth.log_likelihood(self)
 
-    def _refitted(self, checks: bool) -> "Fit":
+    def _stages_of_a_refit(self) -> strategy.Stages:
         # Estimates from fewer rows may be in a basin that more rows would rule out.
         rows = len(self.data.y) - np.array([self.added_rows, 0])
         afresh = np.ptp(np.log(rows) // np.log(_GROWTH_BETWEEN_SEARCHES))
-        stages = strategy.from_scratch(True) if afresh else strategy.onwards(self.coefficients)
+        return strategy.from_scratch(True) if afresh else strategy.onwards(self.coefficients)
+
+    def _searched(
+        self, stages: strategy.Stages, solver: Solver | None, goal: Goal, effort: Effort
+    ) -> "Fit":
+        """Another fit to these rows. A default solver checks itself again."""
+        checks = solver is None and self.excess_error is not None
         with host_float64():
-            problem = Problem.of(self.data, self.model, self.solver, self.goal, Effort())
+            problem = Problem.of(self.data, self.model, solver or self.solver, goal, effort)
             return run(problem, stages, self_checked if checks else Found.record)
 
     def __repr__(self) -> str:

@@ -80,6 +80,14 @@ def excess_error(fit: Record) -> float | None:
         return max(probes.error_of(fit.prediction_plan) / least_error - 1, 0.0)
 
 
+def kept_predictor(fit: Record, rows: int) -> Solver | None:
+    """A fit's predictor once it has so many rows: the dearest that the check would allow them."""
+    if fit.predictor != Exact() or rows <= _LARGEST_EXACT:
+        return fit.predictor
+    inputs = fit.data.X.shape[1]
+    return [None, *_dearer(approximate_solver(fit.model, inputs), rows, inputs)][-1]
+
+
 def _refitted(found: Found, fit: Record, probes: Probes) -> Found | None:
     """The optimum by a solver that keeps much that neighbours lose, if one is cheap enough."""
     problem, rows = found.search.problem, len(fit.data.y)

@@ -25,8 +25,10 @@ def is_enabled() -> bool:
 
 def read(key: bytes) -> bytes | None:
     """What was written under this key, by this user and with the same code installed."""
+    if not is_enabled():
+        return None
     with contextlib.suppress(OSError, EOFError, zlib.error), open(path := _path(key), "rb") as file:
-        if is_enabled() and _is_private(os.fstat(file.fileno())):
+        if _is_private(os.fstat(file.fileno())):
             value = gzip.decompress(file.read())  # whose checksum shows damage
             with contextlib.suppress(OSError):
                 path.touch()

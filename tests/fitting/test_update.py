@@ -1,6 +1,7 @@
 """Adding rows equals having had them."""
 
 import contextlib
+import dataclasses
 import pickle
 
 import jax
@@ -134,3 +135,11 @@ def test_a_loop_of_updates_compiles_only_at_first():
     assert not seen
     ahead, behind = (fit.predict(NEW + h).interval()[1] for h in (1e-6, -1e-6))
     assert_close(slopes[:, 0], (ahead - behind) / 2e-6, 1e-6)
+
+
+def test_rows_that_outgrow_an_exact_predictor_get_one_that_scales():
+    X, y = np.random.default_rng(0).random((25_000, 2)), np.zeros(25_000)
+    fit = jg.fit(X[:20], y[:20], model=gp(), fixed=["kernel", "likelihood"])
+    fit = dataclasses.replace(fit, solver=jg.Vecchia(), predictor=jg.Exact())
+    assert fit.update(X[20:30], y[20:30]).predictor == jg.Exact()
+    assert fit.update(X[20:], y[20:]).predictor.scales
