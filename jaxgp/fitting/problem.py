@@ -16,7 +16,7 @@ from jaxgp.fitting.trend import Trend
 from jaxgp.inference.choice import inference_for
 from jaxgp.inference.contract import Inference, Observations
 from jaxgp.kernels import Kernel
-from jaxgp.kernels.columns import period_units
+from jaxgp.kernels.columns import search_steps
 from jaxgp.kernels.matern import with_traced_smoothness
 from jaxgp.kernels.outputs import has_outputs
 from jaxgp.model import GP
@@ -83,10 +83,11 @@ class Problem(NamedTuple):
         free = np.isinf(space.low) & np.isinf(space.high) & (typical != 0)
         unit = np.where(free, np.abs(typical), 1.0)
         # Over many cycles, the loss is far sharper in a log period than in anything else.
-        radians = np.asarray(space.join(period_units(space.model, np.ptp(self.sites, axis=0))))
-        if np.any(periods := radians < 1):
-            stretch = space.stretch(space.unconstrained(self.scaled()))
-            unit[periods] = np.minimum((radians * typical)[periods] / stretch[periods], 1)
+        steps = np.asarray(space.join(search_steps(space.model, np.ptp(self.sites, axis=0))))
+        if np.any(own := np.isfinite(steps)):
+            ratios = steps[own] / space.stretch(space.unconstrained(self.scaled()))[own]
+            unbounded = (np.isinf(space.low) & np.isinf(space.high))[own]
+            unit[own] = np.where(unbounded, ratios, np.minimum(ratios, 1))
         return self._replace(space=dataclasses.replace(space, unit=unit))
 
     def with_kernel(self, kernel: Kernel) -> "Problem":

@@ -1,12 +1,14 @@
 """Covariance functions. They combine with `+` and `*`."""
 
-from jaxgp.kernels.algebra import Product, Scaled, Select, Sum
+from jaxgp.kernels.algebra import Power, Product, Scaled, Select, Sum
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.columns import for_columns
+from jaxgp.kernels.compact import Spherical, Wendland
 from jaxgp.kernels.empirical import Empirical
 from jaxgp.kernels.matern import GeneralMatern, Matern, OrnsteinUhlenbeck
 from jaxgp.kernels.nonstationary import (
     Blend,
+    ChangePoint,
     VaryingCoefficient,
     VaryingLengthscale,
     VaryingVariance,
@@ -16,6 +18,7 @@ from jaxgp.kernels.periodic import Cosine, Periodic, RoughPeriodic
 from jaxgp.kernels.processes import BrownianBridge, Ito, Wiener
 from jaxgp.kernels.simple import Constant, Grouped, Linear, Polynomial, White
 from jaxgp.kernels.spacetime import Gneiting, SpaceTime, Sphere
+from jaxgp.kernels.spectral import SpectralMixture
 from jaxgp.kernels.stationary import (
     GammaExponential,
     RationalQuadratic,
@@ -28,6 +31,7 @@ __all__ = [
     "Anisotropic",
     "Blend",
     "BrownianBridge",
+    "ChangePoint",
     "Constant",
     "Coregionalized",
     "Cosine",
@@ -44,13 +48,16 @@ __all__ = [
     "OrnsteinUhlenbeck",
     "Periodic",
     "Polynomial",
+    "Power",
     "Product",
     "RationalQuadratic",
     "RoughPeriodic",
     "Scaled",
     "Select",
     "SpaceTime",
+    "SpectralMixture",
     "Sphere",
+    "Spherical",
     "SquaredExponential",
     "Stationary",
     "Sum",
@@ -58,6 +65,7 @@ __all__ = [
     "VaryingLengthscale",
     "VaryingVariance",
     "Warped",
+    "Wendland",
     "White",
     "Wiener",
     "WithDerivatives",

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from jaxgp.data.arrays import check_count
 from jaxgp.kernels.base import Effect, Kernel, as_point, embed
 from jaxgp.linalg.radial import Radial, Terms
 from jaxgp.parameters import Parameter, Role, leaves, positive
@@ -156,6 +157,46 @@ class Scaled(Wrapper):
 
     def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
         return super().at_scale(X, 1.0, reach).filled(variance=variance)
+
+
+class Power(Wrapper):
+    """k = kernel^exponent, usually written `kernel ** exponent`, for a whole exponent.
+
+    Unlike `k * k`, it has one set of parameters.
+
+    Example:
+        >>> from jaxgp.kernels import Linear
+        >>> float((Linear() ** 2)(2.0, 3.0))
+        36.0
+    """
+
+    exponent: int = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        # Other powers of a covariance need not be one.
+        check_count("A kernel's exponent", self.exponent, 1)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        return self.kernel(x1, x2) ** self.exponent
+
+    def embed(self, X: Array) -> tuple[Kernel, Array]:
+        kernel, features = embed(self.kernel, X)
+        return self.replace(kernel=kernel), features
+
+    def check_names(self, names: tuple[Any, ...]) -> None:
+        self.kernel.check_names(names)
+
+    def geometry(self, X: Array) -> Array | None:
+        return self.kernel.geometry(X)
+
+    def radial_terms(self) -> Terms | None:
+        return Product((self.kernel,) * self.exponent).radial_terms()
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        return super().at_scale(X, variance ** (1 / self.exponent), reach * self.exponent**0.5)
+
+    def __str__(self) -> str:
+        return f"({self.kernel}) ** {self.exponent}"
 
 
 class Sum(Kernel):

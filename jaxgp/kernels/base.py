@@ -144,6 +144,20 @@ class Kernel(Component):
         length = spread * math.sqrt(len(spread)) if per_input else math.hypot(*X.std(axis=0)) or 1.0
         return self.filled(variance=variance, lengthscale=reach * length)
 
+    def search_steps(self, extents: tuple) -> dict[str, Any]:
+        """For any fields that need one, a change that matters about as much as doubling a variance.
+
+        `extents` has the span of each input, or None. A `period` turns the far end by a radian.
+        """
+        period: Any = vars(self).get("period")
+        if not is_float(period) or not extents or None in extents:
+            return {}
+        span = np.array(extents) if np.shape(period)[-1:] == (len(extents),) else max(extents)
+        return {
+            "period": period
+            / np.maximum(2 * math.pi * np.broadcast_to(span, np.shape(period)) / period, 1)
+        }
+
     def filled(self, **values: Any) -> Self:
         """The kernel with those of the named parameters that it has filled with these values."""
         own = {name: getattr(self, name) for name in values if is_float(getattr(self, name, None))}
@@ -168,6 +182,11 @@ class Kernel(Component):
         return multiply(self, other)
 
     __rmul__ = __mul__
+
+    def __pow__(self, exponent: int) -> "Kernel":
+        from jaxgp.kernels.algebra import Power
+
+        return Power(self, exponent)
 
 
 class Embedded(Kernel):

@@ -58,21 +58,16 @@ def with_durations_blank(model: Tree, timed: tuple[bool, ...]) -> Tree:
     return map_kernels(blanked, model, timed)
 
 
-def period_units(model: Tree, extents: NDArray) -> Tree:
-    """A tree of ones, but for each period the change in its log that turns the far end a radian."""
+def search_steps(model: Tree, extents: NDArray) -> Tree:
+    """The model with its kernels' `search_steps` in place of their fields, and NaN for the rest."""
 
-    def in_place(kernel: Kernel, own: tuple) -> Kernel:
-        period: Any = vars(kernel).get("period")
-        known = [span for span in own if span is not None]
-        if not is_float(period) or len(known) < max(len(own), 1):
-            return kernel
-        span = np.array(known) if np.shape(period) == (len(own),) else max(known)
-        return kernel.replace(period=1 / np.maximum(2 * np.pi * span / period, 1))
+    def with_steps(kernel: Kernel, own: tuple) -> Kernel:
+        steps = kernel.search_steps(own)
+        return kernel.replace(**{name: np.array(step) for name, step in steps.items()})
 
-    marked = map_kernels(in_place, model, tuple(extents))
     return jax.tree.map(
-        lambda new, old: old if not is_float(old) else np.ones_like(old) if new is old else new,
-        marked,
+        lambda new, old: np.nan * np.asarray(old) if new is old and is_float(old) else new,
+        map_kernels(with_steps, model, tuple(extents)),
         model,
     )
 

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from jaxgp.data.columns import from_array
 from jaxgp.kernels.algebra import (
     Product,
+    Select,
     Sum,
     Wrapper,
     as_column,
@@ -22,7 +24,10 @@ from jaxgp.kernels.algebra import (
 from jaxgp.kernels.base import Embedded, Kernel, embed
 from jaxgp.kernels.simple import Linear
 from jaxgp.kernels.stationary import Stationary, per_input, power, root
-from jaxgp.parameters import Parameter, function, known, namespace
+from jaxgp.parameters import Parameter, function, is_traced, known, namespace, positive
+from jaxgp.parameters.fields import REAL
+
+_STARTING_WIDTH = 0.03  # of the extent of a change point's input
 
 
 def modulated(kernel: Kernel, X: Array, amplitudes: Array) -> tuple[Kernel, Array]:
@@ -149,6 +154,57 @@ class _Paciorek(Kernel):
 
     def geometry(self, X: Array) -> Array:
         return self.kernel.geometry(X[:, : self.inputs])
+
+
+def _as_place(value: Any) -> Any:
+    return (
+        value * 1.0 if is_traced(value) else np.array(from_array(value, "location").values, float)
+    )
+
+
+class ChangePoint(Embedded):
+    """k = (1 - s₁) (1 - s₂) before(x₁, x₂) + s₁ s₂ after(x₁, x₂): one process, then another.
+
+    s = 1 / (1 + exp((location - t) / width)), where t is the input `column`. The `location`, which
+    may be a date, and the `width` are learned.
+
+    Example:
+        >>> from jaxgp.kernels import ChangePoint, Matern
+        >>> kernel = ChangePoint(Matern(1.0), Matern(4.0), location=0.0, width=0.01)
+        >>> kernel.diagonal([-1.0, 1.0]).tolist()
+        [1.0, 4.0]
+    """
+
+    before: Kernel = eqx.field(converter=lambda kernel: as_kernels([kernel])[0])
+    after: Kernel = eqx.field(converter=lambda kernel: as_kernels([kernel])[0])
+    location: Parameter = eqx.field(converter=_as_place, metadata={"domain": REAL})
+    width: Parameter = positive(1.0)
+    column: int | str = eqx.field(
+        default=0, static=True, converter=as_column, metadata={"in_name": True}
+    )
+
+    def embedding(self, X: Array) -> tuple[Kernel, Array]:
+        t = Select(self.before, self.column).seen_by_inner(X)
+        share = jax.nn.sigmoid((t - self.location) / self.width)
+        parts = [modulated(self.before, X, 1 - share), modulated(self.after, X, share)]
+        terms, features = side_by_side(parts)
+        return Sum(terms), features
+
+    def by_number(self, names: tuple) -> Self:
+        return self.replace(column=column_number(self.column, names))
+
+    def at_scale(self, X: NDArray, variance: float, reach: float) -> Self:
+        # A gradual change has a slope towards the true place from afar.
+        width = _STARTING_WIDTH * (np.ptp(X[:, int(self.column)]) or 1.0)
+        before, after = (own.at_scale(X, variance, reach) for own in (self.before, self.after))
+        return self.replace(before=before, after=after).filled(width=width)
+
+    def search_steps(self, extents: tuple) -> dict[str, Any]:
+        extent = extents and extents[int(self.column)]
+        return {"location": _STARTING_WIDTH * extent} if extent else {}
+
+    def __str__(self) -> str:
+        return f"ChangePoint({self.before}, {self.after})"
 
 
 class Blend(Embedded):

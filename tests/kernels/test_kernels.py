@@ -51,6 +51,14 @@ KERNELS = {
     "varying coefficient": (k.VaryingCoefficient(k.Matern(1.0, [0.3, 0.5]), 1), 3),
     "varying lengthscale": (k.VaryingLengthscale(k.Matern(1.0, 0.3), lambda x: 0.2 + 3 * x**2), 2),
     "blend": (k.Blend([k.Matern(1.0, 0.1), k.SquaredExponential(2.0, 0.5)], [[0, 0], [0.5, 1]]), 2),
+    "wendland": (
+        k.Wendland(1.2, [0.6, 0.9, 0.7], 2) + k.Wendland(0.5, 0.8) + k.Wendland(0.2, 0.7, 0),
+        3,
+    ),
+    "spherical": (k.Spherical(1.2, 0.7), 3),
+    "spectral mixture": (k.SpectralMixture([[0.3, 0.7], [1.1, 0.4]], [1.0, 0.5], 0.6), 2),
+    "change point": (k.ChangePoint(k.Matern(1.0, 0.1), k.Matern(2.0, 0.5), 0.4, 0.1, 1), 2),
+    "power": ((k.Matern(1.2, 0.5) + k.Linear(0.3)) ** 2, 2),
     "empirical": (k.Empirical.with_residual(GRID, CURVES, 3), 1),
 }
 
