@@ -26,7 +26,7 @@ from jaxgp.inference.choice import method_name
 from jaxgp.model import GP
 from jaxgp.parameters import Bounds, Fixed, free_leaves, is_float, is_under, leaves
 from jaxgp.runtime.host import host_float64
-from jaxgp.solvers import Solver
+from jaxgp.solvers import Kalman, Solver
 
 if TYPE_CHECKING:
     import optax
@@ -65,7 +65,8 @@ def fit(
             given model's values compete with starts scaled to the data.
         solver: The default is `Exact()` up to 1,000 rows, and above that the `Vecchia` that
             suits the likelihood and the inputs. With Gaussian noise it checks itself, and gives
-            way to a better one where that matters. A given solver is used as given.
+            way to a better one where that matters. A given solver is used as given. With one
+            input, the fit ends on `Kalman()` if that takes its kernel.
         covariates: Regressors, of shape (n, p). Text and categories become contrasts.
         offset: A known term of the latent function, of shape (n,), such as a log area.
         weights: Shape (n,). A measurement of weight w is as precise as the mean of w, so that
@@ -123,6 +124,9 @@ def fit(
         model = _adapted(model, data, goal.fixed)
         goal = goal._replace(inference=method_name(model, inference))
         first = solver or defaults.default_solver(model, data.X.shape, mesh is not None)
+        plain = solver is None and mesh is None and optimizer is None
+        if plain and defaults.is_a_simple_series(model if given else None, data.X.shape):
+            first = Kalman()
         problem = Problem.of(data, model, first, goal, effort)
         if given or selection.names_kernel(goal):
             stages, reconsider = from_scratch(given), None

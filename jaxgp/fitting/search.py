@@ -238,10 +238,13 @@ class Search:
         self.sample = self.objective.sample(self.stride) if self.stride >= _LEAST_STRIDE else None
 
     def _replanned(self, theta: NDArray) -> bool:
-        """Choose the neighbours again, if the kernel's geometry now has many better ones."""
+        """Plan again, if the kernel has outgrown the plan or now has many better neighbours."""
+        kernel, X = self.problem.model_at(theta).kernel, self.problem.data.X
+        if not self.plan.suits(kernel):
+            self._use(kernel)
+            return True
         if not self.problem.solver.uses_geometry():
             return False
-        kernel, X = self.problem.model_at(theta).kernel, self.problem.data.X
         if not nearness.differ(*(nearness.sample_neighbors(X, k) for k in (self.planned, kernel))):
             return False
         before, planned = self.objective.evaluate(theta).loss, self.planned

@@ -56,6 +56,8 @@ def checked_sites(gp: GP, plan: Density, X: ArrayLike) -> AnyArray:
         raise TypeError(f"Expected a plan, from solver.plan(X), but got {type(plan).__name__}.")
     plan.sites.check(X := as_points(X))
     gp.check_sites(X)
+    if not is_traced(gp.kernel) and not plan.suits(gp.kernel):
+        raise ValueError("This plan is too coarse for this kernel. Call plan(X, kernel) again.")
     return X
 
 

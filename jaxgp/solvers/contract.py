@@ -116,6 +116,9 @@ class Density(eqx.Module):
     #: In words, for an error, what has the capability that this class stands for.
     offered_by: ClassVar[str] = "the whole plan; a minibatch only estimates the likelihood"
 
+    #: As its solver's.
+    inference: ClassVar[str | None] = None
+
     sites: Sites
 
     @abc.abstractmethod
@@ -135,6 +138,10 @@ class Density(eqx.Module):
         arrays, static = eqx.partition((prior, columns), eqx.is_array)
         gram = self.gram(*eqx.combine(jax.lax.stop_gradient(arrays), static))
         return Profile.of(gram, lambda contrast: self.log_density(prior, matmul(columns, contrast)))
+
+    def suits(self, kernel: Kernel) -> bool:
+        """Whether it keeps any stated tolerance for this kernel, whose numbers are concrete."""
+        return True
 
     def offers[Capability: Density](self, capability: type[Capability]) -> Capability | None:
         """Itself if it has the capability, and otherwise None."""
@@ -169,6 +176,10 @@ class Solver(eqx.Module):
     takes_any_kernel: ClassVar[bool] = True
     #: Whether its cost is near linear in the rows, and in the points of a joint draw.
     scales: ClassVar[bool] = True
+    #: Whether no other could be more accurate.
+    is_exact: ClassVar[bool] = False
+    #: The one inference method that it serves, if it does not serve the usual ones.
+    inference: ClassVar[str | None] = None
 
     def plan(self, X: ArrayLike, kernel: Kernel | None = None, *, mesh: Mesh | None = None) -> Plan:
         """Prepare for the (n, d) sites `X`, on the host, in `kernel`'s geometry if given.
@@ -201,6 +212,10 @@ class Solver(eqx.Module):
     def refined(self, neighbors: int | None = None) -> "Solver":
         """The same approximation with more neighbours, by default twice as many."""
         raise Unsupported(f"This needs a jg.Vecchia() fit with a number of neighbours, not {self}.")
+
+    def trains_by_minibatches(self, batch_size: int | None) -> bool:
+        """Whether a fit with this option goes by natural gradients, instead of a search."""
+        return False
 
     def takes_subsets(self) -> bool:
         """Whether its options hold for any subset of the rows, as none that lists rows does."""

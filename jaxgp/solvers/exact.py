@@ -58,6 +58,7 @@ class Exact(Solver):
     """
 
     scales: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = True
 
     max_points: int = eqx.field(default=20_000, static=True)
 
@@ -215,6 +216,10 @@ class ExactConditioned(Conditioned):
     def as_functions(self) -> tuple[Mean, Kernel]:
         return PosteriorMean(self), PosteriorKernel(self)
 
+    def weights(self) -> Array:
+        """Σ⁻¹ times the first column."""
+        return solve_lower(self.factor, self.whitened[:, 0], transposed=True)
+
     def loadings(self, cross: Array) -> Array:
         """L⁻¹ k(X, x), from k(X, x)."""
         cross = _real_rows(self.present, cross.astype(self.factor.dtype))
@@ -228,8 +233,7 @@ class PosteriorMean(Mean):
 
     def __call__(self, x: Array) -> Array:
         kernel, X = self.data.prior.kernel, self.data.prior.X
-        weights = solve_lower(self.data.factor, self.data.whitened[:, 0], transposed=True)
-        return jnp.sum(jax.vmap(kernel, (None, 0))(as_point(x), X) * weights)
+        return jnp.sum(jax.vmap(kernel, (None, 0))(as_point(x), X) * self.data.weights())
 
 
 class PosteriorKernel(Embedded):

@@ -25,7 +25,10 @@ from jax import Array
 
 from jaxgp.linalg.normal import normal_log_density
 from jaxgp.linalg.prefixes import prefixes
+from jaxgp.linalg.semidefinite import matmul
 from jaxgp.linalg.varying import varying_like
+
+_MOST_WRITTEN_OUT = 12  # states; above, a library's product is quicker, and compiles far sooner
 
 
 class Steps(NamedTuple):
@@ -88,6 +91,8 @@ def _times(*factors: Array) -> Array:
     """A product of small matrices, written out so that XLA fuses it."""
 
     def pair(a: Array, b: Array) -> Array:
+        if len(b) > _MOST_WRITTEN_OUT:
+            return matmul(a, b)
         return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
 
     return functools.reduce(pair, factors)

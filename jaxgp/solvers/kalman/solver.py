@@ -1,5 +1,7 @@
 """The Kalman solver behind the solver contract."""
 
+import dataclasses
+import functools
 from typing import ClassVar
 
 import equinox as eqx
@@ -9,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp.aliases import AnyArray
-from jaxgp.kernels import Kernel
+from jaxgp.kernels import Kernel, Periodic
 from jaxgp.linalg.lapack import cholesky
 from jaxgp.linalg.semidefinite import matmul
 from jaxgp.linalg.stored import stored_jit
@@ -18,13 +20,16 @@ from jaxgp.parameters import is_traced
 from jaxgp.runtime.buckets import bucket
 from jaxgp.runtime.platforms import for_cpu
 from jaxgp.solvers.capabilities import AbsentRows, PriorDraws, Residuals, Smoothing
-from jaxgp.solvers.contract import Conditioned, Plan, Prior, Solver, cross_products
+from jaxgp.solvers.contract import Conditioned, Plan, Prior, Solver, Unsupported, cross_products
 from jaxgp.solvers.kalman import filter as kalman
-from jaxgp.solvers.kalman.statespace import check_kernel, dynamics, readout
+from jaxgp.solvers.kalman.cycles import harmonics_needed
+from jaxgp.solvers.kalman.statespace import check_kernel, dynamics, has_state_space_form, readout
 from jaxgp.solvers.sites import Sites
 from jaxgp.solvers.target import Target
 
 _PADDING, _LARGEST_PADDED = 512, 2**19  # rows; an absent one costs as much as any
+_MOST_ENTRIES = 2**26  # rows times states squared; a gradient holds about eight such arrays
+_SPARE, _USUAL_HARMONICS = 10, 8
 _FILTER_MEMORY = 64  # steps; no matrix is factorised, but rounding builds up over about so many
 _STEPS_PER_BATCH = 2**20  # over all the paths drawn at once; it bounds the working memory
 
@@ -32,12 +37,14 @@ _STEPS_PER_BATCH = 2**20  # over all the paths drawn at once; it bounds the work
 class Kalman(Solver):
     """The exact likelihood, predictions and draws in O(n), for one input.
 
-    It takes half-integer `Matern` kernels, `Wiener`, `Constant`, and their sums and
-    multiples. Times may be unsorted or repeated.
+    It takes half-integer `Matern` kernels, `Wiener`, `Constant`, `Periodic` and `Cosine`, their
+    sums and multiples, and their products with those last two. Times may be unsorted or repeated.
 
     Args:
         parallel: Use an associative scan instead of a loop. The default is to do so when
             JAX's default device is an accelerator.
+        tolerance: `Periodic` is cut to as many harmonics as keep every covariance within this share
+            of its variance. A plan chooses them for the kernel that it is given.
 
     Example:
         >>> import jaxgp as jg
@@ -48,7 +55,28 @@ class Kalman(Solver):
     """
 
     takes_any_kernel: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = True
     parallel: bool | None = eqx.field(default=None, static=True)
+    tolerance: float = eqx.field(default=1e-6, static=True, kw_only=True)
+
+    def __check_init__(self) -> None:
+        if not 0 < self.tolerance < 1:
+            raise ValueError(f"tolerance must lie between 0 and 1, but is {self.tolerance}.")
+
+    def affords(self, kernel: Kernel, rows: int) -> bool:
+        """Whether it takes this kernel, and a gradient on so many rows fits in a few gigabytes."""
+        return has_state_space_form(kernel) and rows * self.states(kernel) ** 2 <= _MOST_ENTRIES
+
+    def states(self, kernel: Kernel) -> int:
+        """The size of the state, for a kernel that it takes."""
+        model = functools.partial(dynamics, harmonics=self._harmonics(kernel))
+        return eqx.filter_eval_shape(lambda own: model(own, jnp.zeros(2)).slope, kernel).shape[0]
+
+    def _harmonics(self, kernel: Kernel | None) -> int:
+        if kernel is None or is_traced(kernel):
+            kernel = Periodic()
+        # With some to spare, a search seldom outgrows its plan.
+        return -2 * (-harmonics_needed(kernel, self.tolerance / _SPARE) // 2)
 
     def _plan(self, sites: Sites, X: AnyArray, kernel: Kernel | None) -> Plan:
         if X.shape[1] != 1:
@@ -57,7 +85,13 @@ class Kalman(Solver):
             check_kernel(kernel)
         order = (jnp if is_traced(X) else np).argsort(X[:, 0], stable=True).astype(np.int32)
         parallel = not for_cpu() if self.parallel is None else self.parallel
-        return KalmanPlan(sites.anywhere(), order, parallel)
+        harmonics = self._harmonics(kernel)
+        if kernel is not None and harmonics > _USUAL_HARMONICS and not self.affords(kernel, len(X)):
+            raise Unsupported(
+                f"This kernel's cycle is so sharp that Kalman needs {harmonics} harmonics, too "
+                f"many for {len(X):,} rows. Raise its tolerance, or use jg.Vecchia()."
+            )
+        return KalmanPlan(sites.anywhere(), order, parallel, harmonics, self.tolerance)
 
     def __str__(self) -> str:
         return "Kalman"
@@ -68,6 +102,8 @@ class KalmanPlan(PriorDraws, Residuals, Smoothing, AbsentRows):
 
     order: Array
     parallel: bool = eqx.field(static=True)
+    harmonics: int = eqx.field(static=True)
+    tolerance: float = eqx.field(static=True)
     present: Array | None = None  # in a padded plan, which rows are real
 
     @property
@@ -78,6 +114,7 @@ class KalmanPlan(PriorDraws, Residuals, Smoothing, AbsentRows):
         order = self._sorted(prior.X)
         ones, steps = _steps(
             prior.kernel,
+            self.harmonics,
             prior.X[order, 0],
             self._noise(prior)[order],
             residual[order],
@@ -90,19 +127,22 @@ class KalmanPlan(PriorDraws, Residuals, Smoothing, AbsentRows):
     def whiten(self, prior: Prior, residual: Array) -> Array:
         order = self._sorted(prior.X)
         data = prior.X[order, 0], self._noise(prior)[order], residual[order]
-        ones, steps = _steps(prior.kernel, *data)
+        ones, steps = _steps(prior.kernel, self.harmonics, *data)
         return jnp.zeros_like(residual).at[order].set(kalman.whiten(ones, self.parallel, steps))
 
     def condition(self, prior: Prior, columns: Array) -> Conditioned:
         check_kernel(prior.kernel)
         order = self._sorted(prior.X)
         data = prior.X[order, 0], self._noise(prior)[order], columns[order]
-        return Smoother(prior.kernel, *data, self.parallel)
+        return Smoother(prior.kernel, *data, self.parallel, self.harmonics)
 
     def draws(self, key: Array, kernel: Kernel, X: Array, count: int) -> Array:
         order = self._sorted(X)
-        paths = _paths(key, kernel, X[order, 0], count, self.parallel)
+        paths = _paths(key, kernel, self.harmonics, X[order, 0], count, self.parallel)
         return jnp.zeros_like(paths).at[:, order].set(paths)
+
+    def suits(self, kernel: Kernel) -> bool:
+        return harmonics_needed(kernel, self.tolerance) <= self.harmonics
 
     def round_size(self, lasting: bool = False) -> int | None:
         rows = self.sites.shape[0]
@@ -113,7 +153,7 @@ class KalmanPlan(PriorDraws, Residuals, Smoothing, AbsentRows):
         # Absent rows repeat the last row's time, and observe nothing.
         order = np.insert(order, np.argmax(order) + 1, np.arange(rows, size))
         order, present = jax.device_put((order, np.arange(size) < rows))
-        return KalmanPlan(Sites((size, 1)), order, self.parallel, present)
+        return dataclasses.replace(self, sites=Sites((size, 1)), order=order, present=present)
 
     def _noise(self, prior: Prior) -> Array:
         noise = prior.floored(self.factor_size).noise
@@ -130,17 +170,19 @@ class KalmanPlan(PriorDraws, Residuals, Smoothing, AbsentRows):
 
 
 def _steps(
-    kernel: Kernel, times: Array, noise: Array, values: Array
+    kernel: Kernel, harmonics: int, times: Array, noise: Array, values: Array
 ) -> tuple[tuple[int, ...], kalman.Steps]:
     """The entries of the state that add up to the function, and the filter's input."""
-    model = dynamics(kernel, times)
+    model = dynamics(kernel, times, harmonics)
     ones = tuple(np.flatnonzero(model.value).tolist())
     return ones, kalman.Steps(model.transitions, model.shocks, noise, values)
 
 
-def _paths(key: Array, kernel: Kernel, times: Array, count: int, parallel: bool) -> Array:
+def _paths(
+    key: Array, kernel: Kernel, harmonics: int, times: Array, count: int, parallel: bool
+) -> Array:
     """(count, n) prior draws at ascending times."""
-    ones, steps = _steps(kernel, times, times, times)
+    ones, steps = _steps(kernel, harmonics, times, times, times)
     # Shocks vanish between equal times, and their entries differ hugely in size.
     variances = jnp.diagonal(steps.shock, axis1=1, axis2=2)
     alive = variances > jnp.finfo(times.dtype).tiny ** 0.5
@@ -167,6 +209,7 @@ class Smoother(Conditioned):
     noise: Array
     values: Array
     parallel: bool = eqx.field(static=True)
+    harmonics: int = eqx.field(static=True)
 
     @stored_jit
     def marginals(self, X_new: Array, target: Target) -> tuple[Array, Array]:
@@ -177,7 +220,7 @@ class Smoother(Conditioned):
     @stored_jit
     def combinations(self, X_new: Array, matrix: Array) -> tuple[Array, Array]:
         times, noise, values, places = self._merged(X_new)
-        ones, steps = _steps(self.kernel, times, noise, values[:, 0])
+        ones, steps = _steps(self.kernel, self.harmonics, times, noise, values[:, 0])
         weights = jnp.zeros((len(matrix), len(times)), times.dtype).at[:, places].set(matrix)
         spread = jax.vmap(
             lambda row: kalman.covariance_times(ones, self.parallel, steps, row), out_axes=1
@@ -190,8 +233,10 @@ class Smoother(Conditioned):
         self, times: Array, noise: Array, columns: Array, target: Target
     ) -> tuple[Array, Array]:
         def one(values: Array) -> tuple[Array, Array]:
-            ones, steps = _steps(self.kernel, times, noise, values)
-            return kalman.smooth(ones, self.parallel, steps, readout(self.kernel, times, target))
+            ones, steps = _steps(self.kernel, self.harmonics, times, noise, values)
+            return kalman.smooth(
+                ones, self.parallel, steps, readout(self.kernel, times, target, self.harmonics)
+            )
 
         return jax.vmap(one, 1, (1, None))(columns)
 
@@ -202,7 +247,7 @@ class Smoother(Conditioned):
         deviations = jnp.sqrt(jnp.where(jnp.isinf(noise), 1.0, noise))
 
         def draw(keys: Array) -> Array:
-            path = _paths(keys[0], self.kernel, times, 1, self.parallel)[0]
+            path = _paths(keys[0], self.kernel, self.harmonics, times, 1, self.parallel)[0]
             fake = path + deviations * jax.random.normal(keys[1], path.shape, path.dtype)
             mean, _ = self._smooth(times, noise, values[:, :1] - fake[:, None], Target())
             return (path + mean[:, 0])[places]

@@ -13,6 +13,7 @@ import functools
 import math
 from typing import NamedTuple, TypeGuard
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,7 +23,9 @@ from jaxgp import kernels
 from jaxgp.kernels.algebra import terms_of
 from jaxgp.kernels.matern import HALF_INTEGERS
 from jaxgp.kernels.stationary import per_input
+from jaxgp.parameters import cast
 from jaxgp.parameters.shortcuts import keeps_formulas
+from jaxgp.solvers.kalman.cycles import Cycle, cycle
 from jaxgp.solvers.target import Target
 
 _SERIES_TERMS = 18  # the series serves x < 1, where its next term is below float64's rounding
@@ -38,18 +41,33 @@ class Dynamics(NamedTuple):
     slope: Array  # (s,) and its derivative, if it has one, is slope · state
 
 
+def has_state_space_form(kernel: kernels.Kernel) -> bool:
+    """Whether `dynamics` takes the kernel."""
+    if _is(kernel, kernels.Sum):
+        return all(map(has_state_space_form, kernel.terms))
+    if _is(kernel, kernels.Scaled):
+        return has_state_space_form(kernel.kernel)
+    if _is(kernel, kernels.Product):
+        others = [factor for factor in kernel.factors if not _is_cyclic(factor)]
+        return len(others) <= 1 and all(map(has_state_space_form, others))
+    return _is_markov(kernel) or _is_cyclic(kernel)
+
+
 def check_kernel(kernel: kernels.Kernel) -> None:
     """Raise unless the kernel has a state-space form."""
-    if _is(kernel, kernels.Sum):
-        for term in kernel.terms:
-            check_kernel(term)
-    elif _is(kernel, kernels.Scaled):
-        check_kernel(kernel.kernel)
-    elif not _is_markov(kernel):
+    if not has_state_space_form(kernel):
         raise ValueError(
-            f"Kalman takes Matern with nu in {HALF_INTEGERS}, Wiener, Constant, and their sums "
-            f"and multiples, but not this {kernel}. Use jg.Vecchia() or jg.Exact()."
+            f"Kalman takes Matern with nu in {HALF_INTEGERS}, Wiener, Constant, Periodic, Cosine, "
+            f"their sums and multiples, and their products with those last two, but not this "
+            f"{kernel}. Use jg.Vecchia() or jg.Exact()."
         )
+
+
+def _is_cyclic(kernel: kernels.Kernel) -> TypeGuard[kernels.Periodic | kernels.Cosine]:
+    formulas = "__call__", "embedding"
+    return any(
+        keeps_formulas(type(kernel), own, formulas) for own in (kernels.Periodic, kernels.Cosine)
+    )
 
 
 def _is[Kind: kernels.Kernel](kernel: kernels.Kernel, kind: type[Kind]) -> TypeGuard[Kind]:
@@ -62,14 +80,21 @@ def _is_markov(kernel: kernels.Kernel) -> bool:
     return _is(kernel, kernels.Wiener) or _is(kernel, kernels.Constant)
 
 
-def dynamics(kernel: kernels.Kernel, times: Array) -> Dynamics:
-    """The kernel's state-space model at ascending times."""
+def dynamics(kernel: kernels.Kernel, times: Array, harmonics: int) -> Dynamics:
+    """The kernel's state-space model at ascending times, with so many harmonics in each cycle."""
     check_kernel(kernel)
     if _is(kernel, kernels.Sum):
-        return _stacked([dynamics(term, times) for term in kernel.terms])
+        return _stacked([dynamics(term, times, harmonics) for term in kernel.terms])
     if _is(kernel, kernels.Scaled):
-        inner = dynamics(kernel.kernel, times)
+        inner = dynamics(kernel.kernel, times, harmonics)
         return inner._replace(shocks=kernel.variance * inner.shocks)
+    if _is(kernel, kernels.Product) or _is_cyclic(kernel):
+        factors = getattr(kernel, "factors", [kernel])
+        others = [own for own in factors if not _is_cyclic(own)] or [kernels.Constant(1.0)]
+        cycles = [cycle(own, times, harmonics) for own in factors if _is_cyclic(own)]
+        return functools.reduce(
+            _times_cycle, cycles, dynamics(cast(others[0], times.dtype), times, harmonics)
+        )
     if isinstance(kernel, kernels.Matern):
         return _matern(kernel, times)
     assert isinstance(kernel, kernels.Wiener | kernels.Constant)
@@ -81,14 +106,25 @@ def dynamics(kernel: kernels.Kernel, times: Array) -> Dynamics:
     return Dynamics(jnp.ones_like(shocks), shocks, np.ones(1), jnp.zeros(1, times.dtype))
 
 
-def readout(kernel: kernels.Kernel, times: Array, target: Target) -> Array:
+def readout(kernel: kernels.Kernel, times: Array, target: Target, harmonics: int) -> Array:
     """The (s,) weights of the state that give the target."""
     rows = []
     for place, term in enumerate(terms_of(kernel)):
-        part = dynamics(term, times[:1])
+        part = dynamics(term, times[:1], harmonics)
         row = part.value if target.derivative is None else part.slope
         rows.append(row * (target.terms is None or place in target.terms))
     return jnp.concatenate(rows).astype(times.dtype)
+
+
+def _times_cycle(other: Dynamics, own: Cycle) -> Dynamics:
+    """A rotation keeps a cycle's variances, so each of its entries carries a copy of the other."""
+    value, theirs = (part.value.astype(own.slope.dtype) for part in (own, other))
+    return Dynamics(
+        jax.vmap(jnp.kron)(own.rotations, other.transitions),
+        jax.vmap(jnp.kron, (None, 0))(jnp.diag(own.variances), other.shocks),
+        np.kron(value, theirs),
+        jnp.kron(own.slope, theirs) + jnp.kron(value, other.slope),
+    )
 
 
 def _stacked(parts: list[Dynamics]) -> Dynamics:
