@@ -37,7 +37,7 @@ from jaxgp.parameters import (
     real,
     unconstrain,
 )
-from jaxgp.solvers import MRA, Exact, Factor, Kalman, Vecchia
+from jaxgp.solvers import MRA, Exact, Factor, Inducing, Kalman, Vecchia
 
 __version__ = "0.1.0"
 
@@ -50,6 +50,7 @@ __all__ = [
     "Fit",
     "Gaussian",
     "Grid",
+    "Inducing",
     "Interrupted",
     "Kalman",
     "Laplace",

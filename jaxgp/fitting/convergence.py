@@ -28,6 +28,7 @@ class Status(enum.Enum):
     DEGENERATE = "not converged: the mean explains y exactly, so no variance can be estimated"
     AT_EDGE = "not converged: every y is at the same extreme, which no finite latent level explains"
     INTERRUPTED = "not converged: the search was interrupted; call resume() to go on"
+    TRAINED = "trained on a set number of minibatches, with no test of convergence"
     NO_MODE = (
         "not converged: just beside the best point, the iteration for the latent values does not "
         "settle; try a rougher kernel, or another inference method"

@@ -47,6 +47,7 @@ def fit(
     bounds: Bounds | None = None,
     priors: Mapping[str, Any] | None = None,
     reml: bool = False,
+    objective: str = "likelihood",
     batch_size: int | None = None,
     max_steps: int = 1000,
     progress: bool | None = None,
@@ -80,8 +81,11 @@ def fit(
             log density. The estimates are then the posterior mode, in natural units. A prior's
             support bounds its parameter.
         reml: Maximise the restricted likelihood, in which the coefficients are integrated out.
+        objective: With Gaussian noise, `"leave-one-out"` maximises the log density of each row
+            given the others. It suffers less from a wrong kernel, but gives no standard errors.
         batch_size: Give the optimiser random minibatches of about so many rows' conditioning
-            sets. A step is then one pass's worth of them.
+            sets. A step is then one pass's worth of them. With `Inducing`, it is rows, and a step
+            is one minibatch.
         max_steps: The most steps in any one descent.
         progress: Whether to show a bar. By default, long fits show one in terminals and
             notebooks.
@@ -104,7 +108,7 @@ def fit(
         )
     if not isinstance(solver, Solver | None):
         raise TypeError(f"solver must be a solver, such as jg.Vecchia(), not {solver!r}.")
-    goal = Goal.of(fixed, bounds, priors, reml, inference)
+    goal = Goal.of(fixed, bounds, priors, reml, inference)._replace(objective=objective)
     effort = Effort(optimizer, batch_size, max_steps, progress, checkpoint, mesh)
     with host_float64():
         by_row: dict[str, Any] = {
@@ -122,7 +126,8 @@ def fit(
         data = Data.read(X, level=level, **by_row)._replace(crs=crs)
         model = _weighted(model or defaults.default_model(data.X.shape[1]), by_row["weights"], data)
         model = _adapted(model, data, goal.fixed)
-        goal = goal._replace(inference=method_name(model, inference))
+        of_solver = solver.inference if solver else None
+        goal = goal._replace(inference=method_name(model, inference, of_solver))
         first = solver or defaults.default_solver(model, data.X.shape, mesh is not None)
         plain = solver is None and mesh is None and optimizer is None
         if plain and defaults.is_a_simple_series(model if given else None, data.X.shape):

@@ -35,6 +35,9 @@ def record_of(problem: Problem, outcome: Outcome, planned: Kernel) -> Record:
     model = replace_leaves(problem.model_at(theta), trend.rebuild.split(solution[:own]))
 
     spread = np.where(undetermined, np.nan, np.linalg.norm(whitening, axis=1))[:searched]
+    log_likelihood = -point.loss - float(details.log_prior)
+    if details.log_likelihood is not None:  # the curvature is then no information
+        log_likelihood, spread = float(details.log_likelihood), np.nan * spread
     errors = space.split(spread * space.stretch(theta[:searched]))
     errors |= trend.rebuild.split(np.linalg.norm(root[:own], axis=1))
     learned = [leaf for leaf in leaves(model) if leaf.place in errors]
@@ -44,7 +47,7 @@ def record_of(problem: Problem, outcome: Outcome, planned: Kernel) -> Record:
     at_limit = undetermined & levelling | irrelevant | plateaus.settled(theta)
     return Record(
         model=model,
-        log_likelihood=-point.loss - float(details.log_prior),
+        log_likelihood=log_likelihood,
         log_prior=float(details.log_prior),
         status=_status(problem, outcome),
         standard_errors={leaf.path: errors[leaf.place] for leaf in learned},

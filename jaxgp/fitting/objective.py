@@ -17,13 +17,13 @@ from jaxgp.fitting.priors import ParameterPrior, log_density
 from jaxgp.inference.contract import Inference, Observations
 from jaxgp.inference.exact import ExactInference
 from jaxgp.inference.functions import fisher_information
-from jaxgp.linalg.normal import LOG_TWO_PI
+from jaxgp.linalg.normal import LOG_TWO_PI, normal_log_density
 from jaxgp.linalg.stored import stored_jit
 from jaxgp.model import GP
 from jaxgp.parameters import Rebuild
 from jaxgp.runtime.native import interrupts_deferred
 from jaxgp.solvers import Density, Prior
-from jaxgp.solvers.capabilities import SumOverSets
+from jaxgp.solvers.capabilities import Residuals, SumOverSets
 from jaxgp.solvers.contract import Profile
 
 _ROWS_FOR_INFORMATION = 5000  # it only steers, so a sample of the sets is enough
@@ -36,6 +36,7 @@ class Details(NamedTuple):
     coefficients: Array  # of the basis
     information: Array | None = None  # their precision, if they are solved for
     state: PyTree = None  # where an approximate inference method's iteration ended
+    log_likelihood: Array | None = None  # if the loss is of something else
 
 
 class Point(NamedTuple):
@@ -74,6 +75,12 @@ class Objective(eqx.Module):
             loss, gradient = float(value), np.asarray(slopes)
         usable = np.isfinite(loss) and np.isfinite(gradient).all()
         return Point(theta, loss if usable else np.inf, gradient, details)
+
+    def value(self, theta: NDArray) -> tuple[float, Details]:
+        """The loss alone, which is infinite where it cannot be computed, and its details."""
+        with interrupts_deferred():
+            value, details = _loss(self, theta, self._guess(None))
+            return float(np.nan_to_num(value, nan=np.inf, posinf=np.inf)), details
 
     def information(self, theta: Array) -> Array:
         """The expected information."""
@@ -172,6 +179,33 @@ class GaussianObjective(Objective):
         moving = jnp.sum(densities[1:] - densities[0])
         value = len(root) * LOG_TWO_PI / 2 - jnp.sum(jnp.log(jnp.diag(root)))
         return value + (moving - jax.lax.stop_gradient(moving))
+
+
+class LeaveOneOutObjective(GaussianObjective):
+    """Minus Σ log p(yᵢ | the other rows), with β from generalised least squares."""
+
+    def loss(self, theta: Array, guess: PyTree = None) -> tuple[Array, Details]:
+        model, exact = self.rebuild(theta), ExactInference()
+        prior, residual, _ = exact.gaussian_form(model, self.plan, self.data)
+        # This loss is not stationary in β, so its derivative goes through the regression.
+        gram = self.plan.gram(prior, jnp.column_stack([self.basis, residual]))
+        coefficients = jnp.linalg.solve(gram[:-1, :-1], gram[:-1, -1])
+        residual, log_prior = residual - self.basis @ coefficients, self._log_prior(model)
+        weights, precisions = self.plan.require(Residuals, "This objective").leave_one_out(
+            prior, residual
+        )
+        deviations, log_jacobian = jax.lax.rsqrt(precisions), exact.log_jacobian(model, self.data)
+        total = jnp.sum(normal_log_density(deviations, weights * deviations)) + log_jacobian
+        whole = self.plan.log_density(prior, residual) + log_jacobian
+        return -total - log_prior, Details(log_prior, coefficients, gram[:-1, :-1], None, whole)
+
+    def sample(self, stride: int) -> "Objective | None":
+        return None
+
+
+@stored_jit
+def _loss(objective: Objective, theta: AnyArray, guess: PyTree) -> tuple[Array, Details]:
+    return objective.loss(jnp.asarray(theta), guess)
 
 
 @stored_jit

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from jaxgp.data.arrays import check_count
+from jaxgp.data.arrays import check_choice, check_count
 from jaxgp.fitting.priors import ParameterPrior
 from jaxgp.inference.choice import inference_for
 from jaxgp.model import GP
@@ -26,6 +26,7 @@ class Goal(NamedTuple):
     priors: dict[str, ParameterPrior]  # from a file, each is None
     reml: bool
     inference: Annotated[str | None, {"absent_means": "laplace"}] = None
+    objective: str = "likelihood"
 
     @classmethod
     def of(
@@ -59,6 +60,13 @@ class Goal(NamedTuple):
                     f"The prior on {path} must be a NumPyro distribution, or a JAX function that "
                     f"returns a log density, not {prior!r}."
                 )
+        check_choice("objective", self.objective, ("likelihood", "leave-one-out"))
+        if self.objective != "likelihood":
+            model.gaussian_likelihood("The leave-one-out objective")
+            if self.reml:
+                raise ValueError(
+                    "reml is a kind of likelihood, so it goes with no other objective."
+                )
         if self.reml:
             model.gaussian_likelihood("REML")
 
@@ -73,7 +81,7 @@ class Effort(NamedTuple):
     checkpoint: str | os.PathLike | None = None
     mesh: Mesh | None = None
 
-    def check(self, model: GP, goal: Goal) -> None:
+    def check(self, model: GP, goal: Goal, streamed: bool = False) -> None:
         """Raise unless the options go together."""
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
             raise TypeError(
@@ -83,9 +91,12 @@ class Effort(NamedTuple):
         if self.batch_size is None:
             return
         check_count("batch_size", self.batch_size, 1)
+        if streamed:
+            return
         plain = inference_for(model).closed_form and not goal.reml and self.mesh is None
+        plain &= goal.objective == "likelihood"
         if self.optimizer is None or not plain:
             raise ValueError(
                 "Minibatches need an optimiser such as optax.adam(0.01), a response jg.Vecchia() "
-                "solver, a Gaussian likelihood, no mesh, and reml=False."
+                "solver, a Gaussian likelihood, no mesh, and the plain likelihood."
             )

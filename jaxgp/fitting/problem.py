@@ -10,10 +10,15 @@ from numpy.typing import NDArray
 from jaxgp.data.arrays import check_repeats
 from jaxgp.fitting import limits, priors
 from jaxgp.fitting.data import Data
-from jaxgp.fitting.objective import ApproximateObjective, GaussianObjective, Objective
+from jaxgp.fitting.objective import (
+    ApproximateObjective,
+    GaussianObjective,
+    LeaveOneOutObjective,
+    Objective,
+)
 from jaxgp.fitting.options import Effort, Goal
 from jaxgp.fitting.trend import Trend
-from jaxgp.inference.choice import inference_for
+from jaxgp.inference.choice import OF_SOLVERS, inference_for, method_name
 from jaxgp.inference.contract import Inference, Observations
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.columns import search_steps
@@ -55,7 +60,9 @@ class Problem(NamedTuple):
     def of(cls, data: Data, model: GP, solver: Solver, goal: Goal, effort: Effort) -> "Problem":
         """Set up, for a model that is already shaped for the data."""
         goal.check(model)
-        effort.check(model, goal)
+        effort.check(model, goal, solver.trains_by_minibatches(effort.batch_size))
+        if (goal.inference in OF_SOLVERS) != (solver.inference is not None):  # it has changed
+            goal = goal._replace(inference=method_name(model, None, solver.inference))
         free, named = free_leaves(model, goal.fixed), {*goal.bounds, *goal.priors}
         in_trend = [model.mean.linear and is_under(leaf.path, "mean") for leaf in free]
         solved = [a for a, b in zip(free, in_trend, strict=True) if b and a.path not in named]
@@ -96,6 +103,17 @@ class Problem(NamedTuple):
         other = Problem.of(self.data, model, self.solver, self.goal, self.effort)
         return other._replace(any_smoothness=self.any_smoothness)
 
+    def on_rows(self, chosen: NDArray) -> "Problem | None":
+        """A plain search on the rows of a mask, unless some covariate vanishes from them."""
+        likelihood = self.model.likelihood.map_rows(lambda values: values[chosen])
+        effort = self.effort._replace(mesh=None, optimizer=None, batch_size=None)
+        data, model = self.data.subset(chosen), self.model.replace(likelihood=likelihood)
+        try:
+            few = Problem.of(data, model, self.solver, self.goal, effort)
+        except ValueError:
+            return None
+        return few._replace(any_smoothness=self.any_smoothness)
+
     def scaled(self, reach: float = 1.0, noise_share: float = 0.1, size: float = 1.0) -> GP:
         """A model at `reach` times the sites' spread, and `size` times the data's variance."""
         model, trend = self.space.model, self.trend
@@ -129,7 +147,8 @@ class Problem(NamedTuple):
     def objective(self, plan: Plan) -> Objective:
         """The loss on this plan, padded so that fits of similar sizes share their compilation."""
         data, trend, inference = self.data, self.trend, self.inference
-        whole = self.effort.batch_size is None
+        by_likelihood = self.goal.objective == "likelihood"
+        whole = self.effort.batch_size is None and by_likelihood
         padded = Padded.of(plan) if whole else Padded(plan, len(data.y))
         model = padded.model(self.space.model)
         model = with_traced_smoothness(model) if self.any_smoothness else model
@@ -146,7 +165,8 @@ class Problem(NamedTuple):
             "weight": cast(1.0, float),
         }
         if inference.closed_form:
-            return GaussianObjective(**common, restricted=self.goal.reml)
+            kind = GaussianObjective if by_likelihood else LeaveOneOutObjective
+            return kind(**common, restricted=self.goal.reml)
         unit, inference = cast(self.coefficient_unit, float), inference.with_precision(rough=False)
         return ApproximateObjective(**common, inference=inference, unit=unit)
 

@@ -26,6 +26,7 @@ from jaxgp.fitting.self_check import kept_predictor, self_checked
 from jaxgp.fitting.slopes import Slope
 from jaxgp.fitting.storage import archive
 from jaxgp.fitting.totals import Regions, Totals, totals
+from jaxgp.fitting.training import train
 from jaxgp.gaussian import Gaussian
 from jaxgp.inference.prediction import Prediction
 from jaxgp.model import GP
@@ -301,7 +302,10 @@ def run(
     monitor = Monitor(problem.effort)
     with monitor.bar, blas_threads_for(len(problem.data.y)):
         try:
-            fit = Fit.of(conclude(stages(problem, monitor)))
+            streamed = problem.solver.trains_by_minibatches(problem.effort.batch_size)
+            fit = Fit.of(
+                train(problem, monitor) if streamed else conclude(stages(problem, monitor))
+            )
         except KeyboardInterrupt:
             if monitor.best_so_far is None:
                 raise

@@ -4,6 +4,7 @@ Nearest neighbours are enough for quiet data in few inputs. They cannot average 
 rows, or follow a smooth function of many inputs.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from jaxgp.fitting.record import Record
 from jaxgp.fitting.search import Found, Search
 from jaxgp.kernels import Kernel
 from jaxgp.runtime.host import host_float64
-from jaxgp.solvers import Exact, Plan, Solver, Vecchia
+from jaxgp.solvers import Exact, Kalman, Plan, Solver, Vecchia
+from jaxgp.solvers.contract import Unsupported
 
 _CHEAP_EXACT, _LARGEST_EXACT = 4096, 8192  # rows: a factorisation of under a second, or of a few
 _LARGEST_BASIS = 2**27  # rows times inducing points: 1 GiB
@@ -51,18 +53,20 @@ def self_checked(found: Found, reconsider: Callable[[Found], Found] | None = Non
     After a better solver has moved the estimates, `reconsider` may change the model as well.
     """
     fit, problem = found.record(), found.search.problem
-    if (
-        fit.solver == Exact()
-        or not problem.inference.closed_form
-        or problem.effort.mesh is not None
-    ):
+    if fit.solver.is_exact or problem.effort.mesh is not None:
+        return fit
+    # Only a likelihood's curvature says what is worth a refit.
+    plain = problem.effort.optimizer is None and problem.goal.objective == "likelihood"
+    may_refit = plain and fit.status is not Status.MAX_STEPS
+    if may_refit and (exact := _by_kalman(found, fit)):
+        return exact.record()
+    if not problem.inference.closed_form:
         return fit
     probes = Probes.of(fit)
-    may_refit = problem.effort.optimizer is None and fit.status is not Status.MAX_STEPS
     if may_refit and (moved := _refitted(found, fit, probes)):
         fit = (reconsider(moved) if reconsider else moved).record()
         probes = Probes.of(fit)
-    if fit.solver == Exact():
+    if fit.solver.is_exact:
         return fit
     choice, least_error = _for_predictions(fit, probes)
     predictor = None if choice.solver == fit.solver else choice.solver
@@ -86,6 +90,17 @@ def kept_predictor(fit: Record, rows: int) -> Solver | None:
         return fit.predictor
     inputs = fit.data.X.shape[1]
     return [None, *_dearer(approximate_solver(fit.model, inputs), rows, inputs)][-1]
+
+
+def _by_kalman(found: Found, fit: Record) -> Found | None:
+    """The exact optimum of a series, from the approximate one, which has spared it most steps."""
+    (rows, inputs), kernel, solver = fit.data.X.shape, fit.model.kernel, Kalman()
+    if inputs > 1 or fit.model.likelihood.as_several() or not solver.affords(kernel, rows):
+        return None
+    problem = found.search.problem._replace(solver=solver, any_smoothness=False)
+    with contextlib.suppress(Unsupported):  # the cycle may yet turn out too sharp
+        return Search(problem, found.search.monitor, kernel).correct(found.outcome, True)
+    return None
 
 
 def _refitted(found: Found, fit: Record, probes: Probes) -> Found | None:

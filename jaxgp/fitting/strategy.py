@@ -64,20 +64,15 @@ def _pilot(problem: Problem, monitor: Monitor, given: bool) -> tuple[Record, NDA
 
     Where each evaluation iterates, it also guesses the whole fit's errors, which spares some.
     """
-    data, model, (rows, inputs) = problem.data, problem.model, problem.data.X.shape
+    data, (rows, inputs) = problem.data, problem.data.X.shape
     # In many inputs, finding neighbours is slow until the few that matter are known.
     dear = inputs > FEW_INPUTS or not problem.inference.closed_form
     possible = problem.solver.takes_subsets() and problem.searched and problem.effort.max_steps
     if not (dear and possible and rows > 2 * _PILOT_ROWS):
         return None
     chosen = _scattered_and_in_patches(data.X, _PILOT_ROWS // 2 if inputs <= FEW_INPUTS else 0)
-    model = model.replace(likelihood=model.likelihood.map_rows(lambda values: values[chosen]))
-    effort = problem.effort._replace(mesh=None, optimizer=None, batch_size=None)
-    try:
-        few = Problem.of(data.subset(chosen), model, problem.solver, problem.goal, effort)
-    except ValueError:  # a rare covariate may vanish from so few rows
+    if (few := problem.on_rows(chosen)) is None:
         return None
-    few = few._replace(any_smoothness=problem.any_smoothness)
     search, candidate = explored(few, monitor.of_steps_only(), given)
     outcome = Outcome(candidate.point, None, Status.MAX_STEPS, [])
     whitening = None

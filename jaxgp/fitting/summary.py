@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxgp.fitting import layout
+from jaxgp.fitting.convergence import Status
 from jaxgp.fitting.record import Record
 from jaxgp.kernels.columns import with_durations_blank
 from jaxgp.linalg.dispatch import cuda_kernels_in
@@ -55,6 +56,7 @@ def _header(fit: Record) -> list[tuple[str, str]]:
         "Status": f"{fit.status.value} ({_count(len(fit.trace) - 1, 'step')})",
         "Estimates": f"held from before the last {_count(added, 'row')}" if added else "",
         "Log-likelihood": f"{fit.log_likelihood:.3f}" + (" (restricted)" if fit.reml else ""),
+        "Leave-one-out": "" if fit.goal.objective == "likelihood" else f"{fit.trace[-1]:.3f}",
         "Log prior": f"{fit.log_prior:.3f}" if fit.goal.priors else "",
         "AIC, BIC": f"{fit.aic:.1f}, {fit.bic:.1f}",
     }
@@ -101,7 +103,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def _parameter_rows(fit: Record) -> Iterator[tuple[str, str, str]]:
-    schema = fit.data.input_schema
+    schema, by_likelihood = fit.data.input_schema, fit.goal.objective == "likelihood"
+    lacking = "undetermined" if by_likelihood and fit.status is not Status.TRAINED else ""
     blanks = leaves(with_durations_blank(fit.model, schema.timed if schema else ()))
     for leaf, blank in zip(leaves(fit.model), blanks, strict=True):
         errors = fit.standard_errors.get(leaf.path)
@@ -120,7 +123,7 @@ def _parameter_rows(fit: Record) -> Iterator[tuple[str, str, str]]:
                 error = "at limit"
             else:
                 spread = errors.flat[k] / size
-                error = "undetermined" if np.isnan(spread) else f"{spread:.3g}"
+                error = lacking if np.isnan(spread) else f"{spread:.3g}"
             yield names[k], f"{value / size:.4g} {unit}" if unit else f"{value:.6g}", error
     for path, value in settings(fit.model):
         if isinstance(value, int | float):

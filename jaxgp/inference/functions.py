@@ -65,7 +65,7 @@ def log_likelihood(
         (-2.879, 0.36)
     """
     model, density, data = checked(gp, plan, X, y, offset)
-    return _log_likelihood(inference_for(model, inference), model, density, data)
+    return _log_likelihood(inference_for(model, inference, plan.inference), model, density, data)
 
 
 def log_likelihoods(
@@ -150,7 +150,7 @@ def condition(
         0.077
     """
     model, density, data = checked(gp, plan, X, y, offset)
-    return posterior_of(inference_for(model, inference), model, density, data)
+    return posterior_of(inference_for(model, inference, plan.inference), model, density, data)
 
 
 def sample_prior(key: Array, gp: GP, plan: Plan, X: ArrayLike, count: int = 1) -> Array:

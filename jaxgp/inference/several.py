@@ -126,15 +126,21 @@ class SeveralInference(MatchingInference):
         """A Gaussian model and pseudo-data for each function, and whether those settled."""
         beliefs, settled = Sweeps(self, self.latents(gp, plan, data)).fixed_point(None)
         values = beliefs.shift / beliefs.precision * jnp.where(settled, 1, jnp.nan)
-        likelihood = _several(gp)
-        problems: list[tuple[GP, Observations]] = []
-        for kernel, levels in likelihood.functions(gp.kernel):
-            for level in jnp.asarray(levels, data.y.dtype):
-                k, leads = len(problems), not problems and not likelihood.scores_classes
-                noise = Gaussian(1 / beliefs.precision[k])
-                model = GP(kernel, gp.mean if leads else Constant(level), noise)
-                problems.append((model, data._replace(y=values[k], offset=leads * data.offset)))
-        return problems, settled
+        return one_by_one(gp, data, beliefs.precision, values), settled
+
+
+def one_by_one(
+    gp: GP, data: Observations, precisions: Array, values: Array
+) -> list[tuple[GP, Observations]]:
+    """From (L, n) pseudo-data, a Gaussian model and its data for each function."""
+    likelihood = _several(gp)
+    problems: list[tuple[GP, Observations]] = []
+    for kernel, levels in likelihood.functions(gp.kernel):
+        for level in jnp.asarray(levels, data.y.dtype):
+            k, leads = len(problems), not problems and not likelihood.scores_classes
+            model = GP(kernel, gp.mean if leads else Constant(level), Gaussian(1 / precisions[k]))
+            problems.append((model, data._replace(y=values[k], offset=leads * data.offset)))
+    return problems
 
 
 class SeveralEP(SeveralInference, ExpectationPropagation):

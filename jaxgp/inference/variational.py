@@ -19,19 +19,24 @@ from jaxgp.linalg.normal import normal_log_density
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(32)  # exact for polynomials up to degree 63
 
 
+def averages(likelihood: Likelihood, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+    """For one row: J, ∂J/∂m and τ."""
+    deviation = jnp.sqrt(variance)
+    nodes, weights = _NODES.astype(mean.dtype), (_WEIGHTS / _WEIGHTS.sum()).astype(mean.dtype)
+    logs, slopes = (
+        jax.vmap(method, (None, 0))(y, mean + deviation * nodes).reshape(-1).astype(mean.dtype)
+        for method in (likelihood.log_density, likelihood.slope)
+    )
+    slope = jnp.sum(weights * slopes)
+    return jnp.sum(weights * logs), slope, -jnp.sum(weights * nodes * (slopes - slope)) / deviation
+
+
 class VariationalInference(MatchingInference):
     """The Gaussian of least Kullback-Leibler divergence to the posterior."""
 
     def match(self, likelihood: Likelihood, y: Array, beliefs: Beliefs) -> Match:
-        mean, deviation = beliefs.mean, jnp.sqrt(beliefs.variance)
-        nodes, weights = _NODES.astype(mean.dtype), (_WEIGHTS / _WEIGHTS.sum()).astype(mean.dtype)
-        logs, slopes = (
-            jax.vmap(method, (None, 0))(y, mean + deviation * nodes).reshape(-1).astype(mean.dtype)
-            for method in (likelihood.log_density, likelihood.slope)
-        )
-        slope = jnp.sum(weights * slopes)
-        precision = -jnp.sum(weights * nodes * (slopes - slope)) / deviation
-        return Match(mean, slope, precision, jnp.sum(weights * logs) - self.stand_in(beliefs))
+        value, slope, precision = averages(likelihood, y, beliefs.mean, beliefs.variance)
+        return Match(beliefs.mean, slope, precision, value - self.stand_in(beliefs))
 
     def stand_in(self, beliefs: Beliefs) -> Array:
         """What the pseudo-datum gives in place of J."""

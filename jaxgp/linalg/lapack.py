@@ -26,3 +26,17 @@ def solve_lower(factor: Array, right: Array, transposed: bool = False) -> Array:
 def cholesky_solve(factor: Array, right: Array) -> Array:
     """(L Lᵀ)⁻¹ right."""
     return solve_lower(factor, solve_lower(factor, right), transposed=True)
+
+
+@jax.custom_jvp
+def inverse_factor(matrix: Array) -> Array:
+    """W = L⁻¹. Its derivative is -Φ(W dK Wᵀ) W, where Φ keeps the lower half."""
+    return solve_lower(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
+
+
+@inverse_factor.defjvp
+def _by_three_products(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = inverse_factor(*primals)
+    whitened = jnp.linalg.multi_dot([inverse, *tangents, inverse.T], precision="highest")
+    half = jnp.tril(whitened) - jnp.diag(jnp.diag(whitened)) / 2
+    return inverse, -jnp.matmul(half, inverse, precision="highest")

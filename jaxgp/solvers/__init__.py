@@ -3,6 +3,7 @@
 from jaxgp.solvers.contract import Conditioned, Density, Plan, Prior, Solver
 from jaxgp.solvers.exact import Exact
 from jaxgp.solvers.factor import Factor
+from jaxgp.solvers.inducing import Inducing
 from jaxgp.solvers.kalman import Kalman
 from jaxgp.solvers.target import Target
 from jaxgp.solvers.vecchia import MRA, Vecchia
@@ -13,6 +14,7 @@ __all__ = [
     "Density",
     "Exact",
     "Factor",
+    "Inducing",
     "Kalman",
     "Plan",
     "Prior",
