@@ -23,6 +23,8 @@ from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.prediction import Prediction
 from jaxgp.linalg.dispatch import use_lowerings
 from jaxgp.model import GP
+from jaxgp.models.averaging import Averaged, averaged
+from jaxgp.models.blind import fit_blind
 from jaxgp.models.conjugate import ConjugateFit, fit_conjugate
 from jaxgp.models.filtering import multiresolution_filter
 from jaxgp.optimize.maximization import Maximum, maximize
@@ -44,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "GP",
     "MRA",
+    "Averaged",
     "ConjugateFit",
     "Exact",
     "Factor",
@@ -62,6 +65,7 @@ __all__ = [
     "Status",
     "Totals",
     "Vecchia",
+    "averaged",
     "between",
     "colour",
     "condition",
@@ -70,6 +74,7 @@ __all__ = [
     "fisher_information",
     "fisher_scoring",
     "fit",
+    "fit_blind",
     "fit_conjugate",
     "gaussian",
     "kernels",

@@ -109,7 +109,7 @@ class Polynomial(Mean):
 
     They run 1, x₀, x₁, ..., x₀², x₀x₁, .... Unless coefficients are given, a fit moves
     `origin` to the middle of sites that lie far from zero, where powers would lose all
-    their digits.
+    their digits. `terms` keeps only some monomials, each as the inputs that it multiplies.
 
     Example:
         >>> from jaxgp import means
@@ -121,6 +121,17 @@ class Polynomial(Mean):
     degree: int = eqx.field(default=2, static=True, converter=operator.index)
     coefficients: Parameter = real(0.0)
     origin: Parameter = known(0.0)
+    terms: tuple[tuple[int, ...], ...] | None = eqx.field(
+        default=None, static=True, converter=lambda terms: terms and tuple(map(tuple, terms))
+    )
+
+    def monomials(self, inputs: int) -> tuple[tuple[int, ...], ...]:
+        """The inputs that each coefficient multiplies, such as (0, 0) for x₀²."""
+        return self.terms or tuple(
+            term
+            for degree in range(self.degree + 1)
+            for term in itertools.combinations_with_replacement(range(inputs), degree)
+        )
 
     def __check_init__(self) -> None:
         if self.degree < 0:
@@ -130,8 +141,7 @@ class Polynomial(Mean):
         x = jnp.atleast_1d(jnp.asarray(x)) - self.origin
         monomials = [
             math.prod((x[k] for k in inputs), start=jnp.ones_like(x[0]))
-            for degree in range(self.degree + 1)
-            for inputs in itertools.combinations_with_replacement(range(len(x)), degree)
+            for inputs in self.monomials(len(x))
         ]
         if np.shape(self.coefficients) not in ((), (len(monomials),)):
             raise ValueError(
@@ -145,10 +155,9 @@ class Polynomial(Mean):
             return self
         far = np.abs(X.mean(axis=0) - self.origin) > _FAR_FROM_ORIGIN * X.std(axis=0)
         return self.replace(
-            coefficients=np.full(
-                math.comb(X.shape[1] + self.degree, self.degree), self.coefficients
-            ),
-            origin=np.where(far, X.mean(axis=0), self.origin),
+            coefficients=np.full(len(self.monomials(X.shape[1])), self.coefficients),
+            # Some of the monomials about another origin would be another function.
+            origin=np.where(far & (self.terms is None), X.mean(axis=0), self.origin),
         )
 
 

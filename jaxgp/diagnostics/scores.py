@@ -88,6 +88,7 @@ def scores(prediction: Prediction | Mapped, y: ArrayLike, level: float = 0.95) -
 
 
 def _check_scale(prediction: Prediction) -> None:
+    prediction = getattr(prediction, "parts", [prediction])[0]
     likelihood = prediction.likelihood
     linked = likelihood is not None and type(likelihood).inverse is not Likelihood.inverse
     if linked and type(prediction) is Prediction:
