@@ -27,6 +27,7 @@ from jaxgp.models.averaging import Averaged, averaged
 from jaxgp.models.blind import fit_blind
 from jaxgp.models.conjugate import ConjugateFit, fit_conjugate
 from jaxgp.models.filtering import multiresolution_filter
+from jaxgp.models.gplvm import GPLVM, fit_gplvm
 from jaxgp.optimize.maximization import Maximum, maximize
 from jaxgp.optimize.scoring import fisher_scoring
 from jaxgp.parameters import (
@@ -45,6 +46,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GP",
+    "GPLVM",
     "MRA",
     "Averaged",
     "ConjugateFit",
@@ -76,6 +78,7 @@ __all__ = [
     "fit",
     "fit_blind",
     "fit_conjugate",
+    "fit_gplvm",
     "gaussian",
     "kernels",
     "known",

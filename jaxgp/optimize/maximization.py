@@ -41,6 +41,7 @@ def maximize(
     fixed: Fixed = (),
     bounds: Bounds | None = None,
     max_steps: int = 200,
+    tolerance: float = 0.0,
 ) -> Maximum:
     """Maximise `objective(model, *arguments)` over the model's parameters, by L-BFGS.
 
@@ -55,6 +56,8 @@ def maximize(
         fixed: As in `unconstrain`.
         bounds: As in `unconstrain`.
         max_steps: The most steps to take.
+        tolerance: Stop when a step promises less. The optimum's derivative needs it to the last
+            digits, so by default there is none.
 
     Example:
         >>> import jaxgp as jg
@@ -66,7 +69,7 @@ def maximize(
         (True, 2.0)
     """
     theta, rebuild = unconstrain(model, fixed=fixed, bounds=bounds)
-    return _maximize(objective, theta, rebuild, arguments, max_steps)
+    return _maximize(objective, theta, rebuild, arguments, max_steps, tolerance)
 
 
 @eqx.filter_jit
@@ -76,6 +79,7 @@ def _maximize(
     rebuild: Rebuild,
     arguments: PyTree,
     max_steps: int,
+    tolerance: float,
 ) -> Maximum:
     def loss(theta: Array) -> Array:
         value = -objective(rebuild(theta), *arguments).astype(theta.dtype)
@@ -92,7 +96,7 @@ def _maximize(
     theta, (converged, steps) = jax.lax.custom_root(
         jax.grad(loss),
         jax.lax.stop_gradient(start),
-        lambda _, theta: _descend(loss, theta, max_steps),
+        lambda _, theta: _descend(loss, theta, max_steps, tolerance),
         solve_with_hessian,
         has_aux=True,
     )
@@ -100,19 +104,20 @@ def _maximize(
 
 
 def _descend(
-    loss: Callable[[Array], Array], start: Array, max_steps: int
+    loss: Callable[[Array], Array], start: Array, max_steps: int, tolerance: float
 ) -> tuple[Array, tuple[Array, Array]]:
     def step(state: lbfgs.State) -> lbfgs.State:
         theta = lbfgs.trial(state)
         result = lbfgs.Evaluation(theta, *jax.value_and_grad(loss)(theta))
-        # The optimum's derivative needs it to the last digits, so there is no tolerance.
-        return lbfgs.advance(state, result, tolerance=0.0)
+        return lbfgs.advance(state, result, tolerance)
 
     last = jax.lax.while_loop(
         lambda state: state.running & (state.steps < max_steps),
         step,
         varying_like(lbfgs.start(start), start),
     )
-    negligible = jnp.maximum(_CONVERGED_BELOW, lbfgs.least_visible_gain(last.point.loss))
+    negligible = jnp.maximum(
+        max(_CONVERGED_BELOW, tolerance), lbfgs.least_visible_gain(last.point.loss)
+    )
     converged, steps = ~last.running & (last.promised < negligible), jnp.maximum(last.steps, 0)
     return last.point.theta, (converged.astype(start.dtype), steps.astype(start.dtype))

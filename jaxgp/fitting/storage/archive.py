@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +18,18 @@ from jaxgp.fitting.storage.files import check_writable, replacing
 from jaxgp.fitting.storage.npz import read_arrays
 from jaxgp.fitting.storage.records import Missing, from_plain, to_plain
 
-__all__ = ["FORMAT", "check_writable", "load", "save"]
+__all__ = ["FORMAT", "check_writable", "load", "load_record", "save", "save_record"]
 
 FORMAT = 1
 
 # The planned kernel is a copy of the model's, so the same functions serve both.
 _PATHS = {"planned": "model.kernel"}
+_READERS = {"fit": "jg.load", "gplvm": "jg.GPLVM.load"}
 
 
 def save(fit: Record, path: str | os.PathLike) -> None:
     """Write beside the target and rename, so that a crash leaves any earlier file whole."""
-    encode, fields = Encoder(), to_plain(_without_objects(fit))
-    record = {name: encode(value, _PATHS.get(name, name)) for name, value in fields.items()}
-    description = json.dumps({"format": FORMAT, "fit": record})
-    try:  # better an error now, while the fit is still in memory, than a file that will not open
-        _rebuild(description, Decoder(encode.arrays, encode.classes, encode.functions))
-    except ValueError as error:
-        raise ValueError(f"This fit could not be loaded again, so is not saved: {error}") from error
-    with replacing(path) as file:
-        np.savez(file, allow_pickle=False, **encode.arrays, jaxgp=np.array(description))
+    save_record(_without_objects(fit), "fit", path, Record, check_consistent)
 
 
 def load(
@@ -48,10 +41,47 @@ def load(
     classes = [classes] if isinstance(classes, type) else list(classes)
     if not all(isinstance(kind, type) for kind in classes):
         raise TypeError(f"classes must be classes, such as [MyKernel], not {classes}.")
+    return load_record(Record, "fit", path, check_consistent, classes, functions or {})
+
+
+def save_record(
+    record: object, name: str, path: str | os.PathLike, kind: type, check: Callable[[Any], None]
+) -> None:
+    """Write a dataclass under a name, having rebuilt and checked it as `load_record` will."""
+    encode, fields = Encoder(), to_plain(record)
+    plain = {field: encode(value, _PATHS.get(field, field)) for field, value in fields.items()}
+    description = json.dumps({"format": FORMAT, name: plain})
+    try:  # better an error now, while the fit is still in memory, than a file that will not open
+        check(
+            _rebuild(
+                kind, name, description, Decoder(encode.arrays, encode.classes, encode.functions)
+            )
+        )
+    except ValueError as error:
+        raise ValueError(f"This fit could not be loaded again, so is not saved: {error}") from error
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, **encode.arrays, jaxgp=np.array(description))
+
+
+def load_record[Kind](
+    kind: type[Kind],
+    name: str,
+    path: str | os.PathLike,
+    check: Callable[[Kind], None],
+    classes: Iterable[type] = (),
+    functions: Mapping[str, object] | None = None,
+) -> Kind:
+    """The dataclass that was written under this name."""
     with open(Path(path).expanduser(), "rb") as file:
         try:
             arrays = read_arrays(file)
-            return _rebuild(arrays.pop("jaxgp").item(), Decoder(arrays, classes, functions or {}))
+            description = arrays.pop("jaxgp").item()
+            check(
+                record := _rebuild(
+                    kind, name, description, Decoder(arrays, classes, functions or {})
+                )
+            )
+            return record
         except Missing as missing:
             raise ValueError(f"{path} needs {missing}.") from None
         except MemoryError:  # sizes have been checked, so the fit is just too large
@@ -61,13 +91,13 @@ def load(
             raise ValueError(f"{path} is damaged, or is not a saved fit: {cause}.") from error
 
 
-def _rebuild(description: str, decode: Decoder) -> Record:
+def _rebuild[Kind](kind: type[Kind], name: str, description: str, decode: Decoder) -> Kind:
     header = json.loads(description)
     if header["format"] > FORMAT:
         raise Missing(f"a later jaxgp: it has format {header['format']}, not {FORMAT}")
-    fit = from_plain(Record, {name: decode(node) for name, node in header["fit"].items()})
-    check_consistent(fit)
-    return fit
+    if name not in header and (others := header.keys() & _READERS.keys()):
+        raise Missing(_READERS[others.pop()])
+    return from_plain(kind, {field: decode(node) for field, node in header[name].items()})
 
 
 def _without_objects(fit: Record) -> Record:
