@@ -14,6 +14,8 @@ SUITES = [
     "family",
     "latent",
     "basis",
+    "sparse",
+    "models",
     "accuracy",
     "trust",
     "likelihoods",
@@ -32,7 +34,7 @@ parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("suite", nargs="?", default="fits", choices=SUITES)
 parser.add_argument("parts", nargs="*", help="run only these parts of a suite that has several")
 parser.add_argument("--points", type=int, help="instead of the suite's usual number")
-parser.add_argument("--data", help="the folder of real data sets, for `analyses` and `workflow`")
+parser.add_argument("--data", help="the folder of real data sets, for the suites that read them")
 parser.add_argument("--alone", action="store_true", help="leave out the peer")
 options = vars(parser.parse_args())
 main = importlib.import_module(f"bench.{options.pop('suite')}").main

@@ -16,7 +16,7 @@ PEERS = {
     "beta": "beta",
     "tweedie": "tweedie",
     "hurdle": "hurdle_gamma",
-    "inflated": "zero_inflated_poisson",
+    "inflated": "zero_inflated_poisson_fisher_laplace",  # its plain form refuses these data
     "heteroscedastic": "gaussian_heteroscedastic_fixed_and_random",
 }
 

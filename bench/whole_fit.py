@@ -1,5 +1,6 @@
 """One library's whole job, as a user's script would do it. Suites run this in fresh processes."""
 
+import functools
 import sys
 import time
 from typing import Any
@@ -106,44 +107,11 @@ def with_gpboost() -> Any:
 
 def with_gpytorch() -> Any:
     """The same by a sparse variational GP, trained in float32 until the time limit."""
-    import gpytorch
-    import torch
+    from bench.sparse import POINTS, svgp
 
-    class Sparse(gpytorch.models.ApproximateGP):
-        def __init__(self, points: torch.Tensor) -> None:
-            variational = gpytorch.variational
-            weights = variational.CholeskyVariationalDistribution(len(points))
-            super().__init__(variational.VariationalStrategy(self, points, weights))
-            shape = gpytorch.kernels.MaternKernel(1.5, ard_num_dims=points.shape[1])
-            shape.lengthscale = points.shape[1] ** 0.5
-            self.level, self.kernel = (
-                gpytorch.means.ConstantMean(),
-                gpytorch.kernels.ScaleKernel(shape),
-            )
-
-        def forward(self, points: torch.Tensor) -> Any:
-            return gpytorch.distributions.MultivariateNormal(
-                self.level(points), self.kernel(points)
-            )
-
-    torch.manual_seed(0)
-    sites, values, new = (torch.tensor(array, dtype=torch.float32) for array in (X, y, X_new))
-    model = Sparse(sites[torch.randperm(len(y))[:512]])
-    noise = gpytorch.likelihoods.GaussianLikelihood()
-    bound = gpytorch.mlls.VariationalELBO(noise, model, len(y))
-    optimizer, began = torch.optim.Adam(bound.parameters()), time.perf_counter()
-    while (left := 1 - (time.perf_counter() - began) / TIME_LIMIT) > 0:
-        optimizer.param_groups[0]["lr"], rows = 0.03 * left, torch.randint(len(y), (1024,))
-        optimizer.zero_grad()
-        (-bound(model(sites[rows]), values[rows])).backward()
-        optimizer.step()
-
-    def predict() -> Any:
-        with torch.no_grad():
-            result = noise(model.eval()(new))
-            return result.mean.numpy(), result.variance.numpy()
-
-    return lambda: "512 inducing points", predict
+    began = functools.cache(time.perf_counter)  # from the first step, and not the imports
+    predict = svgp(X, y, lambda _: 1 + (began() - time.perf_counter()) / TIME_LIMIT)
+    return lambda: f"{POINTS} inducing points", lambda: predict(X_new)
 
 
 def with_sklearn() -> Any:
