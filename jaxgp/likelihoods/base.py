@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _ABSURD = 20  # times the average response, as the typical row's prediction
+_ROUNDED_OVER = 0.1  # of the slope, which is of the size of the concavity nearby
 _NODES_PER_ROW = 32  # about what quadrature needs
 _HERMITE = np.polynomial.hermite_e.hermegauss(32)  # exact for polynomials up to degree 63
 _FROM_THE_DENSITY = (
@@ -110,6 +111,11 @@ class Likelihood(Component):
     def concavity(self, y: Array, f: Array) -> Array:
         """Minus its second derivative."""
         return -jax.grad(self.slope, 1)(y, f)
+
+    def positive_concavity(self, y: Array, f: Array) -> Array:
+        """A smooth max(concavity, 0). Kinks in the evidence would blur its curvature."""
+        concavity, width = self.concavity(y, f), _ROUNDED_OVER * self.slope(y, f)
+        return (concavity + jnp.hypot(concavity, width)) / 2
 
     def information(self, y: Array, f: Array) -> Array:
         """The precision that the Laplace approximation credits to one observation."""

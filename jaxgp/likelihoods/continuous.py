@@ -124,6 +124,9 @@ class Beta(Likelihood):
         log_beta = gammaln(a) + gammaln(b) - gammaln(self.concentration)
         return (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y) - log_beta
 
+    def information(self, y: Array, f: Array) -> Array:
+        return self.positive_concavity(y, f)
+
     def inverse(self, f: SameArray) -> SameArray:
         xp = namespace(f)
         return xp.exp(-xp.logaddexp(0, -f))

@@ -88,6 +88,11 @@ class ZeroInflated(_ExtraZeros):
         own = jnp.log1p(-self.probability) + self.base.log_density(y, f)
         return jnp.where(y == 0, jnp.logaddexp(jnp.log(self.probability), own), own)
 
+    def information(self, y: Array, f: Array) -> Array:
+        return jnp.where(
+            self._counts & (y == 0), self.positive_concavity(y, f), self.concavity(y, f)
+        )
+
     def inverse(self, f: SameArray) -> SameArray:
         return (1 - self.probability) * self.base.inverse(f)
 

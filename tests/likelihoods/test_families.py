@@ -219,3 +219,17 @@ def test_an_output_with_less_noise_than_rounding_allows_has_no_false_evidence():
         mixed = likelihoods.ByOutput([noise, likelihoods.Poisson()])
         found, exact = (evidence(jg.GP(kernel, likelihood=own), *data) for own in (mixed, noise))
         assert abs(found / exact - 1) < 1e-4 or (length > 3 and np.isnan(found))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "y"),
+    [(likelihoods.Beta(8.0), 0.001), (ZeroInflated(likelihoods.Poisson()), 0.0)],
+)
+def test_laplaces_precision_has_no_kink_where_the_concavity_changes_sign(likelihood, y):
+    f = np.linspace(-3, 2, 5001)
+    concavity, information = (
+        np.asarray(likelihood.each_row(name, 0 * f + y, f)) for name in ("concavity", "information")
+    )
+    assert concavity.min() < 0 < information.min()
+    assert_close(information, clipped := np.maximum(concavity, 0), 0.2)
+    assert np.abs(np.diff(information, 2)).max() < 0.1 * np.abs(np.diff(clipped, 2)).max()
