@@ -27,6 +27,7 @@ from jaxgp.linalg.normal import LOG_TWO_PI, normal_log_density
 from jaxgp.linalg.radial import Terms
 from jaxgp.linalg.semidefinite import matmul
 from jaxgp.linalg.varying import varying_like
+from jaxgp.runtime.platforms import for_cpu
 
 WEIGHTS = 0  # in place of a number of targets: ask for the last member's regression weights
 
@@ -74,7 +75,7 @@ def map_chunks(function: Callable[..., Array], system: System, sets: Array, chun
 
     def unless_repeated(last: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         members, repeated = inputs
-        result = jax.lax.cond(repeated, lambda: last, lambda: step(members))
+        result = _unless(repeated, lambda: last, lambda: step(members))
         return result, result
 
     # Every chunk of padding gives the same result as the first.
@@ -110,9 +111,14 @@ def sum_chunks(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def unless_padding(totals: _Totals, inputs: tuple[Array, Array]) -> tuple[_Totals, None]:
-        return jax.lax.cond(_is_padding(inputs[0]), lambda *_: (totals, None), step, totals, inputs)
+        return _unless(_is_padding(inputs[0]), lambda: (totals, None), lambda: step(totals, inputs))
 
     return jax.lax.scan(unless_padding, varying_like(start, sets), inputs)[0]
+
+
+def _unless[T](needless: Array, instead: Callable[[], T], work: Callable[[], T]) -> T:
+    """Skip needless work on a CPU. An accelerator would wait for the host to choose."""
+    return jax.lax.cond(needless, instead, work) if for_cpu() else work()
 
 
 def _is_padding(chunks: Array) -> Array:

@@ -102,3 +102,11 @@ def test_prefixes_are_running_products(count, reverse):
         expected.append(running := running @ matrix)
     found = jax.jit(prefixes, static_argnums=(0, 2))(jnp.matmul, matrices, reverse)
     assert_close(found, np.array(expected)[order])
+
+
+def test_no_chunk_of_sets_asks_the_host_whether_to_run():
+    model, solver, X, y = problem("blocks", 60)
+    with as_on_a_gpu():
+        lowered = jax.jit(jax.grad(jg.log_likelihood)).lower(model, solver.plan(X), X, y)
+    assert "stablehlo.while" in lowered.as_text()
+    assert "stablehlo.case" not in lowered.as_text()
