@@ -92,12 +92,9 @@ def counts(table: Any, alone: bool, **extra: NDArray) -> None:
     model = jg.GP(kernels.Matern(), means.Constant(), jg.likelihoods.Poisson(exposure))
     for inference in ("ep", "laplace"):
         fit = jg.fit(X, y, model=model, covariates=extra.get("Z"), inference=inference)
-        draws = np.exp(fit.sample(jax.random.key(0), X, 400, covariates=extra.get("Z"))) @ exposure
-        total, interval = (
-            fit.at_sites().response.mean @ exposure,
-            np.quantile(draws, [0.025, 0.975]),
-        )
-        print(f"Total by {inference}: {total:,.0f} {interval.round()}, of {y.sum():,.0f} counted")
+        total = fit.total(X, exposure, covariates=extra.get("Z"))
+        interval = np.round(total.interval())
+        print(f"Total by {inference}: {total.mean:,.0f} {interval}, of {y.sum():,.0f} counted")
     gp, offset = fit.model, Z @ fit.coefficients
     with jax.enable_x64(True):
         for solver in (jg.Exact(), jg.Vecchia(20, conditioning="latent")):

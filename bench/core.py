@@ -56,10 +56,10 @@ def main(points: int = 100_000) -> None:
 
     arrays = {"X": X, "y": y, "X_new": sites[points:], "truth": f[points:]}
     harness.fill_cache("gaussian", **arrays)
-    libraries = "cold", "jaxgp", "pointwise", "gpboost"
+    libraries = "cold", "jaxgp", "pointwise", "tuned"
     cold, ours, pointwise, theirs = harness.whole_jobs("gaussian", libraries, **arrays)
-    row("Whole fit in a fresh process", ours["fit"], theirs["fit"], 20)
-    row("  with 30 neighbours and no blocks", pointwise["fit"], theirs["fit"], 20)
+    row("Whole fit in a fresh process, against it tuned", ours["fit"], theirs["fit"], 12)
+    row("  with 30 neighbours and no blocks", pointwise["fit"], theirs["fit"], 12)
     row("  the first after installing (cold caches)", cold["fit"], theirs["fit"])
     row(f"Predicting {points:,} points with variances", ours["predict"], theirs["predict"], 5)
     harness.compare("Held-out RMSE of the latent field", "rmse", [ours, theirs])

@@ -1,4 +1,4 @@
-"""Binary and count data beside GPBoost, and the cost of going through NumPyro."""
+"""Binary and count data beside tuned GPBoost, and the cost of going through NumPyro."""
 
 import time
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def whole_fit(job: str, points: int, alone: bool) -> None:
     y = rng.poisson(np.exp(f)) if job == "poisson" else rng.random(len(f)) < 1 / (1 + np.exp(-f))
     arrays = {"X": X[:points], "y": 1.0 * y[:points], "X_new": X[points:], "truth": f[points:]}
     harness.fill_cache(job, **arrays)
-    results = harness.whole_jobs(job, ["jaxgp", "laplace", "gpboost"][: 3 - alone], **arrays)
+    results = harness.whole_jobs(job, ["jaxgp", "laplace", "tuned"][: 3 - alone], **arrays)
     row(f"Whole fit, {points:,} {job} points", results[0]["fit"], results[-1]["fit"], 3)
     row("  by Laplace, as the peer's is", results[1]["fit"], results[-1]["fit"], 3)
     harness.compare("  held-out RMSE of the latent field", "rmse", results)

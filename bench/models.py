@@ -14,9 +14,9 @@ ROWS, OUTPUTS, DIMENSIONS, INDUCING = 200, 15, 4, 30
 PROBLEMS = 40
 
 
-def manifold(seed: int) -> tuple[NDArray, NDArray]:
+def manifold() -> tuple[NDArray, NDArray]:
     """Two hidden inputs, and standardised waves of them under noise."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     hidden = rng.uniform(-1.5, 1.5, (ROWS, 2))
     waves = np.sin(hidden @ rng.normal(0, 1, (2, OUTPUTS)) + rng.uniform(0, 6, (1, OUTPUTS)))
     return hidden, stats.zscore(stats.zscore(waves) + rng.normal(0, 0.1, waves.shape))
@@ -37,19 +37,18 @@ def latent(alone: bool) -> None:
         scaled = np.array(model.X.mean) / np.array(model.kern.lengthscale)[None]
         return model.log_likelihood().item(), scaled
 
-    for seed in range(3):
-        hidden, Y = manifold(seed)
-        for name, method in [("jaxgp", with_jaxgp), ("GPy", with_gpy)][: 2 - alone]:
-            began = time.perf_counter()
-            bound, inputs = method(Y)
-            seconds, spread = time.perf_counter() - began, inputs.var(axis=0)
-            agreement = np.corrcoef(*map(spatial.distance.pdist, (hidden, inputs)))[0, 1]
-            print(
-                f"Seed {seed}, {name:<6}{seconds:6.1f} s, bound {bound:8.1f}, "
-                f"{np.sum(spread > 0.01 * spread.max())} dimensions, "
-                f"correlation of distances {agreement:.3f}",
-                flush=True,
-            )
+    hidden, Y = manifold()
+    for name, method in [("jaxgp", with_jaxgp), ("GPy", with_gpy)][: 2 - alone]:
+        began = time.perf_counter()
+        bound, inputs = method(Y)
+        seconds, spread = time.perf_counter() - began, inputs.var(axis=0)
+        agreement = np.corrcoef(*map(spatial.distance.pdist, (hidden, inputs)))[0, 1]
+        print(
+            f"{name:<6}{seconds:6.1f} s, bound {bound:8.1f}, "
+            f"{np.sum(spread > 0.01 * spread.max())} dimensions, "
+            f"correlation of distances {agreement:.3f}",
+            flush=True,
+        )
 
 
 def averaging(alone: bool) -> None:

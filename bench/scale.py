@@ -1,12 +1,10 @@
-"""From the first small fit in a process to ten million points, and one core against two."""
+"""From small fits to ten million points, and one core against two."""
 
 import os
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from bench import harness
 from bench.harness import row
@@ -19,22 +17,19 @@ def field(points: int, seed: int = 0) -> dict[str, Any]:
 
 
 def small() -> None:
-    """The first fit, and later ones of other sizes."""
+    """Later fits in one process, of sizes within the first one's padding and beyond it."""
     import jaxgp as jg
 
-    runs = [harness.whole_jobs("gaussian", ["jaxgp", "gpboost"], **field(2000)) for _ in range(3)]
-    ours, theirs = np.median([[result["fit"] for result in run] for run in runs], axis=0)
     harness.header("GPBoost")
-    row("First fit, 2,000 points, imports included", ours, theirs, 1)
 
     def with_jaxgp(X: Any, y: Any, X_new: Any, truth: Any) -> None:
         jg.fit(X, y).predict(X_new)
 
     def with_gpboost(X: Any, y: Any, X_new: Any, truth: Any) -> None:
-        (model := harness.gpboost_model(X)).fit(y, X=np.ones((len(y), 1)))
-        model.predict(gp_coords_pred=X_new, X_pred=np.ones((len(X_new), 1)), predict_var=True)
+        (model := harness.gpboost_model(X, num_neighbors=20)).fit(y, params=harness.TUNED)
+        model.predict(gp_coords_pred=X_new, predict_var=True)
 
-    for seed, points in enumerate((2000, 1300, 2500, 3700, 6100)):
+    for seed, points in enumerate((2000, 1300, 6100, 9000, 14_000, 21_000)):
         job, seconds = field(points, seed), []
         for work in (with_jaxgp, with_gpboost):
             began = time.perf_counter()

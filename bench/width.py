@@ -19,6 +19,7 @@ from bench import harness
 from bench.core import UsersMatern
 from jaxgp import diagnostics, kernels, likelihoods
 from jaxgp.kernels import Matern, Select
+from jaxgp.solvers.capabilities import PriorDraws
 
 KEY, NOISE = jax.random.key(0), likelihoods.Gaussian(0.1)
 LARGEST_PEER = 20_000
@@ -96,6 +97,11 @@ def by_kernel(points: int) -> None:
         "varying lengthscale": kernels.VaryingLengthscale(short, lambda x: 1 + x[0]),
         "a user's": UsersMatern(1.0, 0.1),
         "a user's, by correlation": UsersMatern(1.0, [0.02, 0.1, 0.5]),
+        "Wendland": kernels.Wendland(1.0, 0.3),
+        "spectral mixture": kernels.SpectralMixture([[0.3, 0.4, 0.5], [1.0, 2.0, 3.0]]),
+        "change point": kernels.ChangePoint(short, Matern(1.0, 0.3), 0.5, 0.05),
+        "power": short**2,
+        "varying coefficient": kernels.VaryingCoefficient(short, 2),
         "coregionalised": kernels.Coregionalized(short, 2),
         "multi-fidelity": kernels.MultiFidelity([short, short]),
     }
@@ -117,7 +123,7 @@ def by_solver(points: int) -> None:
     solvers = [jg.Exact()] * (points <= 5000) + [jg.Kalman(), jg.Vecchia(58, block_size=14)]
     solvers += [jg.Vecchia(conditioning=kind) for kind in ("response", "sgv", "latent")]
     gp = jg.GP(Matern(1.0, 0.1), likelihood=NOISE)
-    for solver in [*solvers, jg.MRA()]:
+    for solver in [*solvers, jg.MRA(), jg.Vecchia(inducing=128), jg.Inducing(128)]:
         X = sites("tracks", points, 1 if isinstance(solver, jg.Kalman) else 2)
         y, new = response(X), X[::10] + 1e-3
         print(f" {solver}")
@@ -125,8 +131,10 @@ def by_solver(points: int) -> None:
         gradient("gradient", gp, plan, X, y, [0.1, 1, 0.1] if X.shape[1] == 2 else None)
         posterior = line("condition", functools.partial(jg.condition, gp, plan, X, y))
         line("predict a tenth as many", functools.partial(posterior.predict, new))
-        line("10 draws there", functools.partial(posterior.sample, KEY, new, 10))
-        line("prior draw", functools.partial(jg.sample_prior, KEY, gp, plan, X))
+        if solver.scales or len(new) <= 5000:
+            line("10 draws there", functools.partial(posterior.sample, KEY, new, 10))
+        if plan.offers(PriorDraws):
+            line("prior draw", functools.partial(jg.sample_prior, KEY, gp, plan, X))
 
 
 def by_likelihood(points: int) -> None:
@@ -142,6 +150,13 @@ def by_likelihood(points: int) -> None:
         (likelihoods.NegativeBinomial(), counts, "negative_binomial"),
         (likelihoods.Gamma(), np.exp(f), "gamma"),
         (likelihoods.StudentT(), f, "t"),
+        (likelihoods.Beta(), 1 / (1 + np.exp(-f)), "beta"),
+        (likelihoods.Weibull(), np.exp(f), None),
+        (likelihoods.Tweedie(), counts * np.exp(f / 3), "tweedie"),
+        (likelihoods.Hurdle(likelihoods.Gamma()), (counts > 0) * np.exp(f), "hurdle_gamma"),
+        (likelihoods.ZeroInflated(likelihoods.Poisson()), counts, None),
+        (likelihoods.Categorical([0, 1, 2]), counts.clip(max=2), None),
+        (likelihoods.Heteroscedastic(Matern(0.5, 0.3)), f, None),
     ]:
         gp, options = jg.GP(Matern(1.0, 0.1), likelihood=likelihood), {"num_neighbors": 20}
         gradient(str(likelihood), gp, plan, X, y, peer and [1.0, 0.1], likelihood=peer, **options)
@@ -159,6 +174,9 @@ def by_interface(points: int) -> None:
     line("predict a tenth as many", lambda: fit.predict(new))
     line("10 draws there", lambda: fit.sample(KEY, new, 10))
     line("summary", fit.summary)
+    line("a total there", lambda: fit.total(new))
+    line("a 100 by 100 map", lambda: fit.predict(jg.Grid(*[np.linspace(0, 1, 100)] * 2)).mean)
+    line("update and predict", lambda: fit.update(new[:9], y[:9]).predict(new))
     checks = ["leave_one_out", "residuals", "variogram", "cross_validate"]
     for check in checks + ["check_neighbors"] * isinstance(fit.solver, jg.Vecchia):
         line(check, functools.partial(getattr(diagnostics, check), fit))
@@ -174,6 +192,9 @@ def by_interface(points: int) -> None:
             "jg.maximize",
             lambda: jg.maximize(jg.log_likelihood, jg.GP(Matern(1.0, 0.1)), fit.plan, X, y),
         )
+        line("jg.averaged", lambda: jg.averaged(fit).predict(new).mean)
+        line("jg.fit_blind", lambda: jg.fit_blind(X, y, degree=1))
+        line("Leaving one out as the objective", lambda: jg.fit(X, y, objective="leave-one-out"))
         line("Fisher scoring", lambda: jg.fit(X, y, optimizer=jg.fisher_scoring()))
     line("jg.fit_conjugate", lambda: jg.fit_conjugate(X, y, Matern(1.0, 0.1), 0.1).predict(new))
 
