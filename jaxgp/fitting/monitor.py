@@ -49,9 +49,9 @@ class Monitor:
         if due and self.checkpoint is not None and self.best_so_far:
             self.save(self.best_so_far())
 
-    def offer(self, loss: float, record: Callable[[], Record]) -> None:
-        """Remember how to record a point of all the data, if it is the best yet."""
-        if loss < self.least_loss:
+    def offer(self, loss: float, record: Callable[[], Record], latest: bool = False) -> None:
+        """Remember how to record the best point yet; or the `latest`, if losses are estimates."""
+        if latest or loss < self.least_loss:
             self.least_loss, self.best_so_far = loss, record
             self.bar.set_postfix_str(f"log-likelihood {-loss:.3f}", refresh=False)
 

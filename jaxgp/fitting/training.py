@@ -4,6 +4,7 @@ Only one minibatch is on the device at a time.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -108,18 +109,31 @@ def train(problem: Problem, monitor: Monitor) -> Record:
         changes, state = update(slopes, state, estimates)
         estimates = jax.jit(optax.apply_updates)(estimates, changes)
         trace.append(float(value))
+        so_far = functools.partial(_record, problem, task, estimates, belief, trace)
+        monitor.offer(-trace[-1], functools.partial(so_far, Status.INTERRUPTED), latest=True)
         monitor.step()
+    return _record(problem, task, estimates, belief, trace, Status.TRAINED)
 
+
+def _record(
+    problem: Problem,
+    task: _Task,
+    estimates: _Estimates,
+    belief: Belief,
+    trace: list[float],
+    status: Status,
+) -> Record:
+    """With the bound on all the rows."""
     (theta, coefficients, moves), belief = jax.device_get((estimates, belief))
     trained = None if problem.inference.closed_form else tuple(belief)
-    changes = {"points": points + spread * moves, "learned": False, "trained": trained}
-    problem = problem._replace(solver=dataclasses.replace(solver, **changes))
+    solver = Inducing(points=np.asarray(task.points + task.spread * moves), trained=trained)
+    problem = problem._replace(solver=solver)
     theta = theta if problem.inference.closed_form else np.append(theta, coefficients)
     kernel = problem.model_at(theta).kernel
     loss, details = problem.objective(plan := problem.plan(kernel)).value(theta)
     if not np.isfinite(loss):
         raise ValueError(f"The bound is not finite after training: {problem.inference.failure}.")
-    outcome = Outcome(Point(theta, loss, 0 * theta, details), None, Status.TRAINED, [*trace, -loss])
+    outcome = Outcome(Point(theta, loss, 0 * theta, details), None, status, [*trace, -loss])
     return record_of(problem, outcome, kernel).with_plans(plan)
 
 

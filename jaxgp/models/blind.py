@@ -17,7 +17,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgp import fitting, means
 from jaxgp.data.arrays import check_count
+from jaxgp.data.columns import CATEGORIES
 from jaxgp.fitting import Fit
+from jaxgp.fitting.monitor import Monitor
 from jaxgp.fitting.options import Effort
 from jaxgp.fitting.problem import Problem
 from jaxgp.fitting.result import run
@@ -63,6 +65,8 @@ def fit_blind(X: ArrayLike, y: ArrayLike, *, degree: int = 2, **options: Any) ->
     fit = fitting.fit(X, y, **options)
     sites, origin = fit.data.X, fit.data.X.mean(axis=0)
     terms = means.Polynomial(degree).monomials(sites.shape[1])
+    if schema := fit.data.input_schema:  # the numbers that stand for categories have no order
+        terms = tuple(own for own in terms if all(schema.kinds[k] != CATEGORIES for k in own))
     if len(terms) > _MOST_CANDIDATES:
         raise ValueError(f"Degree {degree} gives {len(terms):,} terms, over {_MOST_CANDIDATES:,}.")
     columns = np.column_stack([(sites - origin[None])[:, list(own)].prod(axis=1) for own in terms])
@@ -74,6 +78,7 @@ def fit_blind(X: ArrayLike, y: ArrayLike, *, degree: int = 2, **options: Any) ->
             squares, scores = _assessed(fit, columns, chosen)
             tried.append(_Tried(fit, squares))
             if len(tried) - (best := _best(tried)) > _PATIENCE or not scores.any():
+                Monitor(effort._replace(progress=False)).save(tried[best].fit)
                 return tried[best].fit
             chosen = [*chosen, int(np.argmax(scores))]
             mean = means.Polynomial(

@@ -181,7 +181,9 @@ MISTAKES = {
     "whole plan": lambda: jg.condition(gp(), PLAN.minibatch(jax.random.key(0), 3), X, Y),
     "more than 1,024": lambda: jg.MRA.independent_blocks(1).plan(np.arange(1100)),
     "Kalman takes one input, but X has 2": lambda: jg.Kalman().plan(X),
-    "not this Periodic": lambda: jg.fit(Y, Y, model=gp(kernels.Periodic()), solver=jg.Kalman()),
+    "not this RoughPeriodic": lambda: jg.fit(
+        Y, Y, model=gp(kernels.RoughPeriodic()), solver=jg.Kalman()
+    ),
     "needs jg.Exact": lambda: jg.condition(gp(), PLAN, X, Y).joint(X),
     "one of the 1 terms": lambda: jg.condition(gp(), PLAN, X, Y).predict(X, component=1),
     "no derivative": lambda: jg.condition(gp(kernels.Matern(nu=0.5)), PLAN, X, Y).predict(

@@ -62,7 +62,7 @@ def test_blind_kriging_finds_a_trend_that_extrapolates(tmp_path):
     a, b, c = (sites - sites[:60].mean(axis=0)[None]).T
     f = 8 * a + 20 * b * c + 0.3 * np.sin(9 * b)
     y = f[:60] + rng.normal(0, 0.05, 60)
-    jg.fit_blind(sites[:60], y).save(tmp_path / "fit.npz")
+    jg.fit_blind(sites[:60], y, checkpoint=tmp_path / "fit.npz")
     fit = jg.load(tmp_path / "fit.npz")
     assert set(fit.model.mean.terms) == {(), (0,), (1, 2)}
     ours, plain = (

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import jaxgp as jg
 from jaxgp import diagnostics, kernels, likelihoods, means
+from jaxgp.fitting.monitor import Monitor
 from jaxgp.solvers import inducing
 from tests.support import (
     assert_close,
@@ -138,3 +139,19 @@ def test_minibatches_reach_the_whole_batchs_optimum_and_learned_points_pass_it(k
     )
     assert_close(ours, expected)
     assert np.std(ours - f) < 0.1
+
+
+@pytest.mark.slow
+def test_interrupted_training_keeps_its_latest_point(monkeypatch):
+    steps = iter(range(5))
+
+    def step(_):
+        if next(steps) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Monitor, "step", step)
+    with pytest.raises(jg.Interrupted) as caught:
+        jg.fit(X, Y, model=gp(), solver=jg.Inducing(7, learned=True))
+    fit = caught.value.fit
+    assert (fit.status, len(fit.trace)) == (jg.Status.INTERRUPTED, 6)
+    assert_close(fit.log_likelihood, jg.log_likelihood(fit.model, fit.plan, X, Y))
