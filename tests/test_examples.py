@@ -29,6 +29,7 @@ def run(*arguments, folder):
 
 
 @pytest.mark.docs
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     "page",
     [ROOT / "README.md", *PAGES],

@@ -57,6 +57,7 @@ def test_a_released_file_opens_whole(name):
     "name",
     [pytest.param(n, marks=() if Path(n).name in QUICK else pytest.mark.slow) for n in RELEASED],
 )
+@pytest.mark.every_case
 def test_a_released_file_keeps_its_meaning(name):
     fit, expected = opened(name), RELEASED[name]
     data, prediction = fit.data, fit.predict(**expected["new"])

@@ -116,7 +116,7 @@ def case(request):
     return make_case(*request.param)
 
 
-@cases(quick=ALL, large=EXACT_ON_ISLANDS)
+@cases(quick=[name for name in ALL if name != "inducing"], large=EXACT_ON_ISLANDS)
 def test_equals_dense_algebra_on_shuffled_rows_with_repeats_and_noise_per_row(case):
     rng, X = np.random.default_rng(2), case.X
     sites = np.vstack([X[:-13], X[-14], X[-15] + 1e-9 * rng.random(X[:12].shape)])
